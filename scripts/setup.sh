@@ -1,0 +1,27 @@
+# Sourced by the other scripts. Makes .venv, installs the project and patches its vLLM.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.venv
+
+if [ ! -x "$venv/bin/uv" ]; then
+  python=${PYTHON:-python3}
+  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "vllm-overlay needs Python 3.11 or later. Name one in \$PYTHON." >&2
+    exit 2
+  fi
+  "$python" -m venv "$venv"
+  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
+fi
+
+if ! cmp -s "$root/pyproject.toml" "$venv/installed.toml"; then
+  echo "Installing vLLM and vllm-overlay into $venv" >&2
+  # uv does not read pip's settings.
+  index=${PIP_INDEX_URL:-$("$venv/bin/python" -m pip config get global.index-url 2>/dev/null || true)}
+  if [ -n "$index" ] && [ -z "${UV_DEFAULT_INDEX:-}${UV_INDEX_URL:-}" ]; then
+    export UV_DEFAULT_INDEX=$index
+  fi
+  (cd "$root" && "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" --editable '.[vllm,dev]')
+  cp "$root/pyproject.toml" "$venv/installed.toml"
+fi
+
+export PATH=$venv/bin:$PATH
+vllm-overlay apply >&2

@@ -1,0 +1,141 @@
+"""The `vllm-overlay` command. Each command imports only what it needs."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.series.checkout import borrow_wheel_files, build_checkout
+from vllm_overlay.series.export import export_series
+from vllm_overlay.series.install import apply_series, revert_series
+from vllm_overlay.series.patches import Series, bundled_directory, read_series
+from vllm_overlay.series.target import (
+    State,
+    Target,
+    find_target,
+    read_status,
+    require_pinned_version,
+)
+
+_NEXT_STEP = {
+    State.CLEAN: "Run `vllm-overlay apply`.",
+    State.OUTDATED: "Run `vllm-overlay apply` to update these files:",
+    State.MODIFIED: "These files match neither vLLM nor the patches:",
+}
+
+
+def _open(args: argparse.Namespace) -> tuple[Target, Series]:
+    series = read_series(args.patches)
+    return find_target(args.target, series.pin.version), series
+
+
+def apply(args: argparse.Namespace) -> int:
+    """Patch vLLM."""
+    target, series = _open(args)
+    verb = "Applied" if apply_series(target, series) else "Already applied:"
+    print(f"{verb} {len(series.texts)} patches to vLLM {target.version} in {target.root}")
+    return 0
+
+
+def revert(args: argparse.Namespace) -> int:
+    """Restore vLLM's own files."""
+    target, series = _open(args)
+    count = revert_series(target, series)
+    print(f"Restored {count} files of vLLM {target.version} in {target.root}")
+    return 0
+
+
+def status(args: argparse.Namespace) -> int:
+    """Say whether vLLM is clean, applied, outdated or modified."""
+    target, series = _open(args)
+    require_pinned_version(target, series)
+    found = read_status(target, series)
+    if args.json:
+        report = {
+            "state": found.state,
+            "target": str(target.root),
+            "vllm": target.version,
+            "patches": list(series.texts),
+            "files": found.files,
+        }
+        print(json.dumps(report, indent=2))
+    else:
+        line = f"{found.state}: vLLM {target.version} in {target.root}."
+        print(f"{line} {_NEXT_STEP.get(found.state, '')}".rstrip())
+        behind = [State.CLEAN, State.OUTDATED] if found.state == State.OUTDATED else []
+        for name in found.names(State.MODIFIED, *behind):
+            print(f"  {name}")
+    return 0 if found.state == State.APPLIED else 1
+
+
+def checkout(args: argparse.Namespace) -> int:
+    """Build a git repository with the pinned vLLM and one commit per patch."""
+    series = read_series(args.patches)
+    tree = build_checkout(args.dest, series, args.source)
+    print(f"{args.dest}: vLLM {series.pin.tag} + {len(series.texts)} patches, tree {tree}")
+    if not borrow_wheel_files(args.dest, series.pin):
+        print(
+            f"To import it, `pip install vllm=={series.pin.version}` and run this "
+            "again: it borrows the wheel's compiled extensions."
+        )
+    return 0
+
+
+def export(args: argparse.Namespace) -> int:
+    """Write a checkout's commits back to patches/."""
+    names = export_series(args.dest, args.patches)
+    print(f"Wrote {len(names)} patches to {args.patches}")
+    return 0
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vllm-overlay", description="Take the host out of vLLM's decode loop."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
+        command.set_defaults(run=run)
+        return command
+
+    parsers = {run: add(run) for run in (apply, revert, status, checkout, export)}
+    for command in parsers.values():
+        command.add_argument(
+            "--patches",
+            type=Path,
+            default=bundled_directory(),
+            metavar="DIR",
+            help="the series to use (default: this package's)",
+        )
+    for run in apply, revert, status:
+        parsers[run].add_argument(
+            "--target",
+            type=Path,
+            metavar="DIR",
+            help="a folder that holds vllm/ (default: the installed vLLM)",
+        )
+    parsers[status].add_argument("--json", action="store_true", help="print JSON")
+    for run in checkout, export:
+        parsers[run].add_argument("dest", type=Path, metavar="DEST")
+    parsers[checkout].add_argument(
+        "--from",
+        dest="source",
+        help="a vLLM git URL, clone or archive (default: the pinned sdist)",
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _make_parser().parse_args(argv)
+    try:
+        return args.run(args)
+    except (OverlayError, OSError) as error:
+        print(f"vllm-overlay: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,2 @@
+class OverlayError(Exception):
+    """A failure that the user can mend. The message names the cause and the way out."""

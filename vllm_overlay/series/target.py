@@ -1,0 +1,94 @@
+"""Finds a vLLM tree, and reads from its files what has been applied to it."""
+
+import enum
+import importlib.util
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.series.patches import Series, blob_hash
+from vllm_overlay.series.record import read_record
+
+
+class State(enum.StrEnum):
+    CLEAN = "clean"  # as vLLM ships it
+    APPLIED = "applied"  # as this series leaves it
+    OUTDATED = "outdated"  # as another series, or an interrupted run, left it
+    MODIFIED = "modified"  # none of these
+
+
+@dataclass(frozen=True)
+class Target:
+    root: Path  # the folder that holds `vllm/`
+    version: str  # without a local suffix such as "+cu129"
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return (self.root / name).read_bytes()
+        except FileNotFoundError:
+            return None
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    files: dict[str, State]
+
+    def names(self, *states: State) -> list[str]:
+        return [name for name, state in self.files.items() if state in states]
+
+
+def find_target(root: Path | None, pinned_version: str) -> Target:
+    """The tree in `root`, or else the vLLM that this Python would import."""
+    if root is None:
+        spec = importlib.util.find_spec("vllm")
+        if spec is None or spec.origin is None:
+            raise OverlayError(
+                "vLLM is not installed in this Python environment. Run "
+                f"`pip install vllm=={pinned_version}`, or pass --target."
+            )
+        root = Path(spec.origin).parents[1]
+    if not (root / "vllm" / "__init__.py").is_file():
+        raise OverlayError(
+            f"{root} holds no vllm/ package. Pass --target the folder above vllm/."
+        )
+    version_file = root / "vllm" / "_version.py"
+    if not version_file.exists():  # An unbuilt git clone: only its hashes can tell.
+        return Target(root.resolve(), pinned_version)
+    found = re.search(r"__version__ =.*?['\"]([^'\"+]+)", version_file.read_text())
+    return Target(root.resolve(), found[1] if found else "of unknown version")
+
+
+def require_pinned_version(target: Target, series: Series) -> None:
+    if target.version != series.pin.version:
+        raise OverlayError(
+            f"{target.root} holds vLLM {target.version}, but the patches are for "
+            f"{series.pin.version}. Run `pip install vllm=={series.pin.version}`."
+        )
+
+
+def read_status(target: Target, series: Series | None) -> Status:
+    """Classify each file that the series or the record names.
+
+    Without a series, whatever the record knows of counts as outdated.
+    """
+    record = read_record(target.root, target.version)
+    changes = series.changes if series else {}
+    files = {}
+    for name in sorted(changes.keys() | record.keys()):
+        known: dict[str, State] = {}  # Later entries win.
+        if recorded := record.get(name):
+            known |= dict.fromkeys(recorded.patched, State.OUTDATED)
+            known[blob_hash(recorded.base)] = State.CLEAN
+        if name in changes:
+            known[changes[name][0].before] = State.CLEAN
+            known[changes[name][-1].after] = State.APPLIED
+        state = known.get(blob_hash(target.read(name)), State.MODIFIED)
+        if name in changes or state != State.CLEAN:
+            files[name] = state
+
+    states = set(files.values()) or {State.CLEAN}
+    if State.MODIFIED in states:
+        return Status(State.MODIFIED, files)
+    return Status(states.pop() if len(states) == 1 else State.OUTDATED, files)
