@@ -1,0 +1,49 @@
+"""End-to-end tests run on a GPU if there is one, and on the host platform otherwise."""
+
+import functools
+import os
+
+import pytest
+import torch
+
+HAS_GPU = os.environ.get("VLLM_OVERLAY_DEVICE") != "host" and torch.cuda.device_count() > 0
+
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_OVERLAY="strict",
+    VLLM_OVERLAY_STEPS="auto",
+)
+if HAS_GPU:
+    os.environ["VLLM_BATCH_INVARIANT"] = "1"  # Otherwise two runs of stock differ.
+else:
+    os.environ.update(VLLM_OVERLAY_DEVICE="host", OMP_NUM_THREADS="1")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("cuda"):
+        if not HAS_GPU:
+            pytest.skip("needs a GPU")
+    if (mark := item.get_closest_marker("ranks")) and HAS_GPU:
+        if torch.cuda.device_count() < mark.args[0]:
+            pytest.skip(f"needs {mark.args[0]} GPUs")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Maps the name of a tiny model to its folder, making it on first use."""
+    from tests.support.models import save_model
+
+    root = tmp_path_factory.mktemp("models")
+    return functools.cache(lambda name: str(save_model(name, root / name)))
+
+
+@pytest.fixture(scope="session")
+def stock(models):
+    """The oracle for the default tiny model."""
+    from tests.support.engine import Engine
+
+    with Engine(models("dense"), overlay="0") as engine:
+        yield engine

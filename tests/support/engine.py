@@ -1,0 +1,203 @@
+"""A real vLLM engine in a process of its own, driven one engine step at a time."""
+
+import multiprocessing
+import os
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+
+import pytest
+
+MAX_MODEL_LEN = 128
+BLOCK_SIZE = 16
+DEFAULTS = dict(
+    max_model_len=MAX_MODEL_LEN,
+    max_num_seqs=8,
+    max_num_batched_tokens=48,
+    block_size=BLOCK_SIZE,
+    kv_cache_memory_bytes=8 << 20,
+    gpu_memory_utilization=0.05,
+    disable_log_stats=False,
+)
+
+# Importing vLLM takes longer than starting a tiny engine, so it is done once.
+_forking = multiprocessing.get_context("forkserver")
+_forking.set_forkserver_preload(["vllm.entrypoints.llm", "vllm.v1.engine.core"])
+_llm = None
+
+
+@dataclass
+class Job:
+    prompt: list | dict
+    params: dict
+    arrives: int = 0  # at this engine step
+    abort_after: int | None = None  # tokens
+
+
+@dataclass
+class Completion:
+    token_ids: list = field(default_factory=list)
+    text: str = ""
+    finish: tuple = (None, None)  # finish reason and stop reason
+    logprobs: list = field(default_factory=list)
+    chunks: list = field(default_factory=list)  # tokens in each
+
+
+@dataclass
+class Run:
+    completions: dict  # (job index, choice index) -> Completion
+    prompt_logprobs: dict
+    counts: Counter  # growth of each Prometheus counter
+    leaked_blocks: int
+
+    @property
+    def stock_reasons(self):
+        return {name[6:] for name in self.counts if name.startswith("stock:")}
+
+
+class Engine:
+    def __init__(self, model, overlay="strict", steps="auto", env=(), before=None, **options):
+        env = {"VLLM_OVERLAY": overlay, "VLLM_OVERLAY_STEPS": str(steps), **dict(env)}
+        self._pool = ProcessPoolExecutor(1, _forking)
+        try:
+            self._pool.submit(_start, model, env, before, DEFAULTS | options).result()
+        except BaseException:
+            self._pool.shutdown()
+            raise
+
+    def call(self, function, *args):
+        """Run `function(llm, *args)` in the engine's process."""
+        return self._pool.submit(_call, function, args).result()
+
+    def run(self, jobs):
+        return self.call(run_jobs, jobs)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.call(_stop)
+        self._pool.shutdown()
+
+
+def _start(model, env, before, options):
+    global _llm
+    # The interpreter runs a program for every possible bad word.
+    os.environ.update(env, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_MAX_NUM_BAD_WORDS="4")
+    from vllm import LLM
+
+    if before:
+        before()
+    _llm = LLM(model, **options)
+
+
+def _call(function, args):
+    return function(_llm, *args)
+
+
+def _stop(llm):
+    llm.llm_engine.engine_core.shutdown()
+
+
+def core_of(llm):
+    return llm.llm_engine.engine_core.engine_core
+
+
+def runner_of(llm):
+    return core_of(llm).model_executor.driver_worker.model_runner
+
+
+def read_counts():
+    from prometheus_client import REGISTRY
+
+    return count_samples(REGISTRY.collect())
+
+
+def count_samples(metrics):
+    names = {
+        "vllm_overlay_turns_total": "turns",
+        "vllm:num_preemptions_total": "preemptions",
+        "vllm:generation_tokens_total": "tokens",
+        "vllm:prefix_cache_hits_total": "cache_hits",
+    }
+    counts = Counter()
+    for metric in metrics:
+        for name, labels, value, *_ in metric.samples:
+            if name == "vllm_overlay_steps_total":
+                counts[f"{labels['path']}:{labels['reason']}".rstrip(":")] += value
+            elif name in names:
+                counts[names[name]] += value
+    return counts
+
+
+def run_jobs(llm, jobs, after_step=None):
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    engine, core, before = llm.llm_engine, core_of(llm), read_counts()
+    completions, prompt_logprobs = {}, {}
+    last_arrival = max(job.arrives for job in jobs)
+    for step in range(10_000):
+        for index, job in enumerate(jobs):
+            if job.arrives == step:
+                params = SamplingParams(**job.params, output_kind=RequestOutputKind.DELTA)
+                is_ids = isinstance(job.prompt, list)
+                prompt = {"prompt_token_ids": job.prompt} if is_ids else job.prompt
+                engine.add_request(str(index), prompt, params)
+        if not (core.scheduler.has_requests() or core.batch_queue) and step >= last_arrival:
+            break
+        for output in engine.step():
+            index = int(output.request_id)
+            if output.prompt_logprobs:
+                prompt_logprobs[index] = _plain(output.prompt_logprobs[1:])
+            for delta in output.outputs:
+                completion = completions.setdefault((index, delta.index), Completion())
+                _extend(completion, delta)
+                limit = jobs[index].abort_after
+                if limit is not None and len(completion.token_ids) >= limit:
+                    engine.abort_request([str(index)])
+        if after_step:
+            after_step(llm, step)
+    else:
+        raise AssertionError("the engine hangs")
+
+    pool = core.scheduler.kv_cache_manager.block_pool
+    leaked = pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
+    return Run(completions, prompt_logprobs, read_counts() - before, leaked)
+
+
+def _extend(completion, delta):
+    completion.token_ids += delta.token_ids
+    completion.text += delta.text
+    completion.finish = delta.finish_reason, delta.stop_reason
+    completion.logprobs += _plain(delta.logprobs or [])
+    completion.chunks.append(len(delta.token_ids))
+
+
+def _plain(logprobs):
+    return [sorted(entry.logprob for entry in position.values()) for position in logprobs]
+
+
+def assert_same(jobs, run, expected):
+    """`run` is what stock gave, and the fast path had a part in it."""
+    assert run.counts["graph"] > 0
+    assert_same_output(jobs, run, expected)
+
+
+def assert_same_output(jobs, run, expected):
+    assert run.leaked_blocks == 0
+    assert run.completions.keys() == expected.completions.keys()
+    for key, found in run.completions.items():
+        job, wanted = jobs[key[0]], expected.completions[key]
+        if job.abort_after is not None:
+            assert found.token_ids[: job.abort_after] == wanted.token_ids[: job.abort_after], job
+            continue
+        assert found.token_ids == wanted.token_ids, job
+        assert (found.text, found.finish) == (wanted.text, wanted.finish), job
+        assert found.logprobs == _approx(wanted.logprobs), job
+    assert run.prompt_logprobs == {k: _approx(v) for k, v in expected.prompt_logprobs.items()}
+    delivered = sum(len(completion.token_ids) for completion in run.completions.values())
+    assert run.counts["tokens"] == delivered
+
+
+def _approx(logprobs):
+    return [pytest.approx(position, abs=2e-3) for position in logprobs]

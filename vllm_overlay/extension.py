@@ -1,0 +1,75 @@
+"""Plugs the overlay's scheduler, runner and metrics into patched vLLM."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from vllm.plugins import EngineExtension
+
+from vllm_overlay.log import logger
+from vllm_overlay.settings import MAX_STEPS, Settings
+from vllm_overlay.step.eligibility import why_config_is_stock
+from vllm_overlay.step.kinds import Capabilities
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.interface import SchedulerInterface
+    from vllm.v1.executor import Executor
+    from vllm.v1.metrics.loggers import StatLoggerFactory
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+
+class Overlay(EngineExtension):
+    """Each method imports what its own process needs, and no more."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def get_model_runner_cls(
+        self, vllm_config: "VllmConfig", default: type["GPUModelRunner"]
+    ) -> type["GPUModelRunner"]:
+        if why_config_is_stock(vllm_config):
+            return default
+        from vllm_overlay.step.runner import BurstRunner
+
+        return BurstRunner
+
+    def get_scheduler_factory(
+        self,
+        vllm_config: "VllmConfig",
+        default: type["SchedulerInterface"],
+        executor: "Executor",
+    ) -> Callable[..., "SchedulerInterface"]:
+        from vllm_overlay.turn.counting import counting_variant
+        from vllm_overlay.turn.scheduler import BurstScheduler
+
+        reason = why_config_is_stock(vllm_config)
+        if reason is None:
+            capabilities = Capabilities.shared_by(executor.collective_rpc(_capabilities))
+            reason = capabilities.why_none
+        if reason is not None:
+            logger.info("vllm-overlay is off, and vLLM's own path runs: %s.", reason)
+            return counting_variant(default, reason)
+
+        steps = self._settings.steps
+        logger.info(
+            "vllm-overlay is on: graphed decode steps for up to %d requests, %s a turn%s.",
+            capabilities.max_rows,
+            f"{steps} steps" if steps else f"1 to {MAX_STEPS} steps",
+            "".join(f"; off for {kind} (self_check)" for kind in capabilities.failed),
+        )
+        return functools.partial(BurstScheduler, capabilities, steps)
+
+    def get_max_steps_per_batch(self, vllm_config: "VllmConfig") -> int:
+        if why_config_is_stock(vllm_config):
+            return 1
+        return self._settings.steps or MAX_STEPS
+
+    def get_stat_logger_factories(self) -> list["StatLoggerFactory"]:
+        from vllm_overlay.metrics import OverlayStatLogger
+
+        return [OverlayStatLogger]
+
+
+def _capabilities(worker: Any) -> Capabilities:
+    return worker.model_runner.capabilities

@@ -1,0 +1,1 @@
+"""The worker's side: the graphed decode step, and what may use it."""

@@ -1,0 +1,173 @@
+"""Decides what takes the fast path.
+
+Each function answers with a reason for vLLM's own path. Reasons label the metrics, and
+docs/support.md explains every one.
+"""
+
+from collections.abc import Set
+from typing import TYPE_CHECKING
+
+import msgspec
+from vllm import envs
+from vllm.sampling_params import SamplingParams
+
+from vllm_overlay.step.kinds import NO_LOGPROBS, Capabilities, Processing, SamplerKind
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.request import Request
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+Needs = SamplerKind | str  # the least sampler that serves a request, or why none does
+
+_WORKERS = ("vllm.v1.worker.gpu_worker.Worker", "vllm_overlay.host.worker.HostWorker")
+# Their metadata is built from device state alone, so a graph can rebuild it.
+_ATTENTION_BUILDERS = ("FlashAttentionMetadataBuilder", "TritonAttentionMetadataBuilder")
+# They allocate by length alone, so slots for later steps can be reserved.
+_KV_MANAGERS = ("FullAttentionManager", "SlidingWindowManager")
+
+# Any other sampling parameter must be at its default.
+_KNOWN_PARAMETERS = {
+    # Served by the sampling graphs
+    *("temperature", "seed", "top_k", "top_p", "min_p", "logprobs"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("logit_bias", "allowed_token_ids", "min_tokens", "_all_stop_token_ids"),
+    *("bad_words", "_bad_words_token_ids"),
+    # Stops
+    *("max_tokens", "ignore_eos", "_eos_token_id", "repetition_detection"),
+    *("stop_token_ids", "_stop_token_ids_set"),
+    # Over by the end of the prompt
+    *("prompt_logprobs", "prompt_logprob_token_ids", "prompt_logprob_start"),
+    "skip_reading_prefix_cache",
+    # The front end's business
+    *("n", "stop", "include_stop_str_in_output", "output_text_buffer_length"),
+    *("detokenize", "skip_special_tokens", "spaces_between_special_tokens"),
+    *("output_kind", "stream_interval", "flat_logprobs", "_detokenize_logprobs"),
+    "skip_clone",
+    # Read only by features that `why_config_is_stock` rules out
+    *("extra_args", "watermarking", "_watermarking_skipped"),
+    "routed_experts_prompt_start",
+}
+_OTHER_PARAMETERS = [
+    (field.name, field.default)
+    for field in msgspec.structs.fields(SamplingParams)
+    if field.name not in _KNOWN_PARAMETERS
+]
+
+
+def _first_unmet(**conditions: object) -> str | None:
+    return next((reason for reason, is_met in conditions.items() if not is_met), None)
+
+
+def why_config_is_stock(config: "VllmConfig") -> str | None:
+    from vllm.platforms import current_platform
+
+    model, parallel = config.model_config, config.parallel_config
+    observability = config.observability_config
+    return _first_unmet(
+        platform=current_platform.is_cuda() or current_platform.get_device_name() == "host",
+        not_generative=model.runner_type == "generate"
+        and not (model.is_diffusion or config.is_mm_encoder_only),
+        model_type=config.engram_config is None,
+        speculation=config.speculative_config is None,
+        lora=config.lora_config is None,
+        connector=config.kv_transfer_config is None and config.ec_transfer_config is None,
+        pipeline_parallel=parallel.pipeline_parallel_size == 1,
+        data_parallel=parallel.data_parallel_size == 1 or not model.is_moe,
+        context_parallel=parallel.decode_context_parallel_size == 1
+        and parallel.prefill_context_parallel_size == 1,
+        micro_batching=not parallel.use_ubatching,
+        eplb=not parallel.enable_eplb,
+        # Under an external launcher each rank schedules, by a clock of its own.
+        executor=parallel.distributed_executor_backend in ("uni", "mp")
+        and not parallel.enable_fault_tolerance,
+        custom_worker=parallel.worker_cls in _WORKERS,
+        custom_scheduler=config.scheduler_config.scheduler_cls is None,
+        sync_scheduling=config.max_concurrent_batches > 1,
+        no_full_graphs=config.compilation_config.cudagraph_mode.has_full_cudagraphs(),
+        weight_prefetch=config.offload_config.prefetch.offload_group_size == 0,
+        rust_frontend=envs.VLLM_USE_RUST_FRONTEND is False,
+        per_step_output=not (
+            config.aux_output_config.enabled
+            or model.return_sampling_mask
+            or envs.VLLM_COMPUTE_NANS_IN_LOGITS
+            or observability.cudagraph_metrics
+            or observability.enable_mfu_metrics
+            or observability.enable_logging_iteration_details
+        ),
+    )
+
+
+def why_model_is_stock(runner: "GPUModelRunner") -> str | None:
+    """The part of the configuration that shows only once the model is loaded."""
+    from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+    from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+    state, sampler = runner.model_state, runner.sampler
+    attention = [group for groups in runner.attn_groups for group in groups]
+    return _first_unmet(
+        model_type=type(state) is DefaultModelState
+        and not (state.supports_mm_inputs and state.encoder_runner.is_realtime),
+        attention_backend=all(
+            type(group.get_metadata_builder(0)).__name__ in _ATTENTION_BUILDERS
+            for group in attention
+        ),
+        kv_cache_type=runner.fast_prefill is None
+        and all(
+            group.manager_cls.__name__ in _KV_MANAGERS
+            for group in runner.kv_cache_config.kv_cache_groups
+        ),
+        # vLLM's own processors are logit bias, penalties and bad words.
+        custom_sampler=type(sampler) is Sampler and len(sampler.logits_processors) == 3,
+        sharded_sampling=runner.batch_sharder is None,
+    )
+
+
+def needs_of(request: "Request") -> Needs:
+    params = request.sampling_params
+    assert params is not None
+    if reason := _first_unmet(
+        structured_output=not request.use_structured_output,
+        multimodal=not request.mm_features and request.prompt_embeds is None,
+        streaming_input=not request.resumable,
+        sampling_parameter=all(
+            getattr(params, name) == default for name, default in _OTHER_PARAMETERS
+        ),
+        many_logprobs=params.logprobs != -1,
+    ):
+        return reason
+    if (
+        params.min_p
+        or params.presence_penalty
+        or params.frequency_penalty
+        or params.repetition_penalty != 1
+        or params.logit_bias
+        or params.allowed_token_ids
+        or params.bad_words_token_ids
+        or params.min_tokens
+    ):
+        processing = Processing.ALL
+    elif params.top_k > 0 or params.top_p != 1:
+        processing = Processing.TOP_K_TOP_P
+    else:
+        processing = Processing.TEMPERATURE
+    return SamplerKind(processing, NO_LOGPROBS if params.logprobs is None else params.logprobs)
+
+
+def choose_sampler(
+    needs: Set[Needs], num_rows: int, capabilities: Capabilities
+) -> tuple[SamplerKind, int] | str:
+    """The graph for a decode batch, with the number of logprobs wanted, or why none."""
+    kinds = [need for need in needs if not isinstance(need, str)]
+    if len(kinds) < len(needs):
+        return min(need for need in needs if isinstance(need, str))
+    if num_rows > capabilities.max_rows:
+        return "batch_size"
+    wanted = SamplerKind(
+        max(kind.processing for kind in kinds), max(kind.num_logprobs for kind in kinds)
+    )
+    for kind in capabilities.kinds:
+        if kind.covers(wanted):
+            return kind, wanted.num_logprobs
+    failed = any(kind.covers(wanted) for kind in capabilities.failed)
+    return "self_check" if failed else "many_logprobs"

@@ -1,0 +1,57 @@
+"""The kinds of sampling graph. A graph serves only what it was captured with."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+NO_LOGPROBS = -1
+MAX_LOGPROBS = 20  # vLLM's default limit
+
+
+class Processing(enum.IntEnum):
+    """Each level includes those below it."""
+
+    TEMPERATURE = 0
+    TOP_K_TOP_P = 1
+    ALL = 2  # min-p, penalties, logit bias, allowed ids, bad words and min_tokens
+
+
+class SamplerKind(NamedTuple):
+    processing: Processing
+    num_logprobs: int
+
+    def covers(self, other: "SamplerKind") -> bool:
+        return self.processing >= other.processing and self.num_logprobs >= other.num_logprobs
+
+    def __str__(self) -> str:
+        logprobs = f"+logprobs{self.num_logprobs}" * (self.num_logprobs != NO_LOGPROBS)
+        return self.processing.name.lower() + logprobs
+
+
+def all_kinds(max_logprobs: int) -> list[SamplerKind]:
+    """Cheapest first."""
+    widths = sorted({NO_LOGPROBS, 0, min(max_logprobs, MAX_LOGPROBS)})
+    return [SamplerKind(level, width) for width in widths for level in Processing]
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a worker captured and checked at start-up."""
+
+    max_rows: int = 0
+    kinds: tuple[SamplerKind, ...] = ()
+    failed: tuple[SamplerKind, ...] = ()
+    why_none: str | None = None
+
+    @classmethod
+    def shared_by(cls, ranks: Sequence["Capabilities"]) -> "Capabilities":
+        failed = sorted({kind for rank in ranks for kind in rank.failed})
+        kinds = tuple(kind for kind in ranks[0].kinds if kind not in failed)
+        why_none = next((rank.why_none for rank in ranks if rank.why_none), None)
+        return cls(
+            min(rank.max_rows for rank in ranks),
+            kinds,
+            tuple(failed),
+            why_none or (None if kinds else "self_check"),
+        )

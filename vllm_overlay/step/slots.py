@@ -1,0 +1,113 @@
+"""Per-request settings, at device addresses that a graph can hold.
+
+vLLM keeps these in `UvaBackedTensor`s, whose device view moves at every admission.
+"""
+
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from vllm.sampling_params import SamplingParams
+from vllm.utils.math_utils import round_up
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.sample.bad_words import BadWordsState
+from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState
+from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
+
+# A request with more parks on these alone, and the scheduler finds the other stops.
+MAX_PARKING_IDS = 8
+
+Array = TypeVar("Array", np.ndarray, torch.Tensor)
+
+
+class Columns(NamedTuple, Generic[Array]):
+    """Each is [max_num_reqs], by vLLM's request slot, unless it says otherwise."""
+
+    parking_ids: Array  # [max_num_reqs, MAX_PARKING_IDS], padded with -1
+    max_len: Array
+    prompt_len: Array
+    mrope_delta: Array
+    seed: Array
+    temperature: Array
+    top_k: Array
+    top_p: Array
+    min_p: Array
+    repetition_penalty: Array
+    frequency_penalty: Array
+    presence_penalty: Array
+    num_allowed_token_ids: Array
+    num_logit_bias: Array
+    min_len: Array
+    num_stop_token_ids: Array
+    restore_when_all_masked: Array
+    num_bad_words: Array
+
+
+def get_processors(
+    runner: GPUModelRunner,
+) -> tuple[LogitBiasState, PenaltiesState, BadWordsState]:
+    assert runner.sampler is not None
+    bias, penalties, bad_words = runner.sampler.logits_processors
+    assert isinstance(bias, LogitBiasState)
+    assert isinstance(penalties, PenaltiesState)
+    assert isinstance(bad_words, BadWordsState)
+    return bias, penalties, bad_words
+
+
+class SlotTable:
+    """All columns share one buffer, so a turn with admissions costs one upload."""
+
+    def __init__(self, runner: GPUModelRunner) -> None:
+        assert runner.sampler is not None
+        assert isinstance(runner.model_state, DefaultModelState)
+        sampling, rope = runner.sampler.sampling_states, runner.model_state.rope_state
+        bias, penalties, bad_words = get_processors(runner)
+        zeros = np.zeros(runner.max_num_reqs, np.int32)
+        self._np = Columns(
+            parking_ids=np.full((len(zeros), MAX_PARKING_IDS), -1, np.int32),
+            max_len=zeros.copy(),
+            prompt_len=runner.req_states.prompt_len.np,
+            mrope_delta=zeros if rope is None else rope.prefill_delta.np,
+            seed=sampling.seeds.np,
+            temperature=sampling.temperature.np,
+            top_k=sampling.top_k.np,
+            top_p=sampling.top_p.np,
+            min_p=sampling.min_p.np,
+            repetition_penalty=penalties.repetition_penalty.np,
+            frequency_penalty=penalties.frequency_penalty.np,
+            presence_penalty=penalties.presence_penalty.np,
+            num_allowed_token_ids=bias.num_allowed_token_ids.np,
+            num_logit_bias=bias.num_logit_bias.np,
+            min_len=bias.min_lens.np,
+            num_stop_token_ids=bias.num_stop_token_ids.np,
+            restore_when_all_masked=bias.restore_when_all_masked.np,
+            num_bad_words=bad_words.num_bad_words.np,
+        )
+        # Aligned, because Triton compiles a kernel anew for an unaligned pointer.
+        starts = np.cumsum([0, *(round_up(column.nbytes, 16) for column in self._np)])
+        self._spans = [slice(i, i + column.nbytes) for i, column in zip(starts, self._np)]
+        self._buffer = torch.zeros(starts[-1], dtype=torch.uint8, device=runner.device)
+        self.gpu: Columns[torch.Tensor] = Columns._make(
+            self._buffer[span].view(torch.from_numpy(column).dtype).view(column.shape)
+            for span, column in zip(self._spans, self._np)
+        )
+        self._is_stale = True
+
+    def add_request(self, slot: int, params: SamplingParams, max_len: int) -> None:
+        """Call this after vLLM has admitted the request."""
+        # These must be stops in `check_stop` too: a parked row never runs again.
+        stops = [] if params.eos_token_id is None else [params.eos_token_id]
+        stops += [id_ for id_ in sorted(params.stop_token_ids_set) if 0 <= id_ < 2**31]
+        self._np.parking_ids[slot] = (stops + [-1] * MAX_PARKING_IDS)[:MAX_PARKING_IDS]
+        self._np.max_len[slot] = max_len
+        self._is_stale = True
+
+    def upload(self) -> None:
+        if self._is_stale:
+            packed = np.empty(len(self._buffer), np.uint8)
+            for span, column in zip(self._spans, self._np):
+                packed[span] = column.reshape(-1).view(np.uint8)
+            async_tensor_h2d(packed, out=self._buffer)
+            self._is_stale = False

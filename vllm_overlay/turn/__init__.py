@@ -1,0 +1,1 @@
+"""The scheduler's side: planning a turn, and settling it one turn later."""

@@ -1,0 +1,37 @@
+"""Chooses the number of steps in a turn."""
+
+import math
+
+from vllm_overlay.settings import MAX_STEPS
+
+# A turn's tokens reach the client together, so this bounds the gap between chunks.
+MAX_TURN_SECONDS = 0.020
+# The API server must also keep up with the turns, but the engine core cannot see it.
+# Its work is per request, like the scheduler's, and docs/benchmark.md measures the ratio.
+API_SERVER_COST = 3.0
+# For the hops between processes, which no clock here covers, and for jitter.
+MARGIN = 1.25
+
+
+class Average:
+    """A moving average of durations, in which a stall does not linger."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def add(self, seconds: float) -> None:
+        seconds = min(seconds, 2 * MAX_TURN_SECONDS)
+        self.seconds += (seconds - self.seconds) * (0.25 if self.seconds else 1)
+
+
+def choose_num_steps(
+    step_seconds: float, engine_seconds: float, worker_seconds: float
+) -> int:
+    """The fewest steps that keep the device busy for as long as a turn takes the host."""
+    if step_seconds <= 0:  # Not measured yet.
+        return 1
+    host_seconds = max(
+        (engine_seconds + worker_seconds) * MARGIN, engine_seconds * API_SERVER_COST
+    )
+    wanted = math.ceil(host_seconds / step_seconds)
+    return max(1, min(wanted, int(MAX_TURN_SECONDS / step_seconds), MAX_STEPS))

@@ -1,0 +1,220 @@
+"""vLLM's async scheduler, with each scheduled step extended into a burst."""
+
+import dataclasses
+import math
+import time
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.utils import check_stop
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+from vllm_overlay.log import logger
+from vllm_overlay.step.eligibility import Needs, choose_sampler, needs_of
+from vllm_overlay.step.kinds import Capabilities
+from vllm_overlay.turn.counting import CountingScheduler
+from vllm_overlay.turn.messages import Burst, Turn, TurnOutput
+from vllm_overlay.turn.pacing import Average, choose_num_steps
+
+_OUTPUT_FIELDS = [field.name for field in dataclasses.fields(SchedulerOutput)]
+
+
+class BurstScheduler(CountingScheduler, AsyncScheduler):
+    def __init__(
+        self, capabilities: Capabilities, fixed_steps: int | None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self._capabilities = capabilities
+        self._fixed_steps = fixed_steps
+        self._needs: dict[str, Needs] = {}
+        managers = self.kv_cache_manager.coordinator.single_type_managers
+        self._block_unit = math.gcd(*(manager.block_size for manager in managers))
+
+        self._step_seconds = self._worker_seconds = 0.0
+        self._engine_time = Average()
+        self._busy_since: float | None = None
+
+    def add_request(self, request: Request) -> None:
+        if request.request_id not in self.requests:
+            self._needs[request.request_id] = needs_of(request)
+        super().add_request(request)
+
+    def _free_blocks(self, request: Request) -> None:
+        super()._free_blocks(request)
+        del self._needs[request.request_id]
+
+    # Planning
+
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        mid_prompt = [request.request_id for request in self._inflight_prefills]
+        output = super().schedule(throttle_prefills)
+        if output.total_num_scheduled_tokens:
+            prompt_ids = [new.req_id for new in output.scheduled_new_reqs]
+            prompt_ids += [id_ for id_ in mid_prompt if id_ in output.num_scheduled_tokens]
+            output = self._plan_turn(output, prompt_ids)
+            if self._busy_since is not None:
+                self._engine_time.add(time.perf_counter() - self._busy_since)
+        self._busy_since = None
+        return output
+
+    def _plan_turn(self, first: SchedulerOutput, prompt_ids: list[str]) -> SchedulerOutput:
+        """Extend the step that vLLM scheduled. `prompt_ids` have prompt tokens in it."""
+        scheduled = map(self.requests.__getitem__, first.num_scheduled_tokens)
+        rows = [request for request in scheduled if not request.is_prefill_chunk]
+        req_ids = [request.request_id for request in rows]
+        needs = set(map(self._needs.__getitem__, req_ids))
+        choice = choose_sampler(needs, len(rows), self._capabilities) if rows else "prompt"
+        if isinstance(choice, str):
+            if rows:
+                logger.info_once("vllm-overlay: some steps run on vLLM's own path: %s.", choice)
+            self.count_turn(0, choice)
+            return first
+
+        extra_steps = self._reserve_steps(first, rows, self._choose_num_steps() - 1)
+        num_steps = max(extra_steps) + (not prompt_ids)
+        self.count_turn(num_steps, "prompt" if prompt_ids else None)
+        if not num_steps:
+            return first
+
+        to_settle = dict(first.num_scheduled_tokens)
+        for request, steps in zip(rows, extra_steps):
+            request.num_computed_tokens += steps
+            request.num_in_flight_tokens += steps
+            request.num_output_placeholders += steps
+            request.num_output_placeholder_steps += steps
+            to_settle[request.request_id] += steps
+        turn = Turn(
+            **{name: getattr(first, name) for name in _OUTPUT_FIELDS},
+            burst=Burst(req_ids, num_steps, *choice, follows_prompts=bool(prompt_ids)),
+            num_tokens_to_settle=to_settle,
+        )
+        self._send_first_tokens_early(turn, prompt_ids)
+        return turn
+
+    def _choose_num_steps(self) -> int:
+        if self._fixed_steps is not None:
+            return self._fixed_steps
+        if self._inflight_prefills:
+            return 1  # Decoding beside the prompt's next chunk costs the device nothing.
+        return choose_num_steps(
+            self._step_seconds, self._engine_time.seconds, self._worker_seconds
+        )
+
+    def _reserve_steps(
+        self, first: SchedulerOutput, rows: list[Request], wanted: int
+    ) -> list[int]:
+        """Allocate KV for up to `wanted` more steps. Returns how many each row runs.
+
+        The first step is already placed, so a shortage of blocks shortens the burst,
+        and never preempts a request or keeps one waiting.
+        """
+        if not wanted:
+            return [0] * len(rows)
+        max_model_len, block_unit = self.max_model_len, self._block_unit
+        new_block_ids = {}
+        extra_steps = []
+        for request in rows:
+            num_computed = request.num_computed_tokens
+            max_len = min(request.num_prompt_tokens + request.max_tokens, max_model_len)
+            steps = max(min(wanted, max_len - num_computed - 1), 0)
+            free_slots = -num_computed % block_unit
+            if steps > free_slots:
+                blocks = self.kv_cache_manager.allocate_slots(request, steps)
+                if blocks is None:
+                    wanted = free_slots
+                else:
+                    new_block_ids[request.request_id] = blocks.get_block_ids()
+            extra_steps.append(steps)
+        if new_block_ids:
+            self._add_blocks(first, new_block_ids)
+        if max(extra_steps) > wanted:
+            return [min(steps, wanted) for steps in extra_steps]
+        return extra_steps
+
+    def _add_blocks(
+        self, output: SchedulerOutput, new_block_ids: dict[str, tuple[list[int], ...]]
+    ) -> None:
+        for new in output.scheduled_new_reqs:
+            if more := new_block_ids.get(new.req_id):
+                new.block_ids = _joined(new.block_ids, more)
+        cached = output.scheduled_cached_reqs
+        for index, more in enumerate(map(new_block_ids.get, cached.req_ids)):
+            if more:
+                cached.new_block_ids[index] = _joined(cached.new_block_ids[index], more)
+        if to_zero := self._get_new_block_ids_to_zero():
+            output.new_block_ids_to_zero = (output.new_block_ids_to_zero or []) + to_zero
+
+    def _send_first_tokens_early(self, turn: Turn, prompt_ids: list[str]) -> None:
+        early = {
+            req_id: turn.num_scheduled_tokens[req_id]
+            for req_id in prompt_ids
+            if not self.requests[req_id].is_prefill_chunk
+        }
+        if not early:
+            return
+        turn.early_part = SchedulerOutput.make_empty()
+        turn.early_part.num_scheduled_tokens = early
+        turn.early_part.total_num_scheduled_tokens = sum(early.values())
+        for req_id, num_tokens in early.items():
+            turn.num_tokens_to_settle[req_id] -= num_tokens
+            if not turn.num_tokens_to_settle[req_id]:
+                del turn.num_tokens_to_settle[req_id]
+
+    # Settling
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        start = time.perf_counter()
+        if isinstance(scheduler_output, Turn):
+            # vLLM drains in-flight and stale tokens by this, so it must count all steps.
+            scheduler_output.num_scheduled_tokens = scheduler_output.num_tokens_to_settle
+        if isinstance(model_runner_output, TurnOutput):
+            self._step_seconds = model_runner_output.step_seconds
+            self._worker_seconds = model_runner_output.worker_seconds
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        self._busy_since = start if self.running else None
+        return outputs
+
+    def _update_request_with_output(
+        self, request: Request, new_token_ids: list[int], is_stale: bool = False
+    ) -> tuple[list[int], bool]:
+        if request.resumable:  # Never in a burst, and it keeps books of its own.
+            return super()._update_request_with_output(request, new_token_ids, is_stale)
+        params = request.sampling_params
+        assert params is not None
+        num_new = len(new_token_ids)
+        if (
+            params.eos_token_id in new_token_ids
+            or not params.stop_token_ids_set.isdisjoint(new_token_ids)
+            or params.repetition_detection is not None
+        ):
+            new_token_ids, stopped = super()._update_request_with_output(
+                request, new_token_ids, is_stale
+            )
+        else:  # Only a length limit is left, and no row runs past its own.
+            request.append_output_token_ids(new_token_ids)
+            stopped = check_stop(request, self.max_model_len)
+            if not is_stale:
+                request.num_output_placeholders -= num_new
+        if is_stale:
+            return new_token_ids, stopped
+
+        request.num_output_placeholder_steps -= num_new - 1  # vLLM took off the one.
+        num_computed = request.num_tokens - 1 + request.num_in_flight_tokens
+        if stopped:
+            # The row parked, and wrote no KV for its remaining steps. vLLM is about to
+            # publish blocks to the prefix cache by this count.
+            request.num_computed_tokens = num_computed
+        elif request.num_computed_tokens != num_computed:
+            raise RuntimeError(f"Request {request.request_id} parked without a stop.")
+        return new_token_ids, stopped
+
+
+def _joined(
+    block_ids: tuple[list[int], ...] | None, more: tuple[list[int], ...]
+) -> tuple[list[int], ...]:
+    return tuple(map(list.__add__, block_ids, more)) if block_ids else more
