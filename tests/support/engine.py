@@ -83,7 +83,7 @@ class Engine:
 def _start(model, env, before, options):
     global _llm
     # The interpreter runs a program for every possible bad word.
-    os.environ.update(env, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_MAX_NUM_BAD_WORDS="4")
+    os.environ.update(env, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_MAX_NUM_BAD_WORDS="6")
     from vllm import LLM
 
     if before:

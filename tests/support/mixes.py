@@ -36,7 +36,7 @@ def random_params(rng):
         dict(stop_token_ids=few[:3], logit_bias=dict.fromkeys(few[:3], 4.0)),
         dict(stop_token_ids=rng.sample(TOKENS, 40)),
         dict(
-            stop=["".join(rng.choices(LETTERS, k=2)) for _ in range(4)] + [rng.choice("pyw")],
+            stop=["".join(rng.choices(LETTERS, k=2)) for _ in range(3)] + [rng.choice("pyw")],
             include_stop_str_in_output=rng.random() < 0.5,
         ),
         dict(logit_bias={0: 5.0}, ignore_eos=rng.random() < 0.3),

@@ -40,6 +40,10 @@ def is_view(op: Any) -> bool:
     )
 
 
+def is_device_work() -> bool:
+    return _thread.on_device
+
+
 def count_launch() -> None:
     METER.launches += not _thread.on_device
 

@@ -77,7 +77,7 @@ def _install_transfers() -> None:
         target = kwargs.get("device", args[0] if args else None)
         downloads = isinstance(target, str) and target == "cpu" and not on_host(self)
         uploads = isinstance(target, torch.device) and on_host(self)
-        if not (downloads or uploads):
+        if not (downloads or uploads) or meter.is_device_work():
             return base.to(self, *args, **kwargs)
         blocking = not kwargs.get("non_blocking")
         if blocking:

@@ -88,12 +88,12 @@ class Stream:
         self.wait_event(stream.record_event())
 
     def __enter__(self) -> "Stream":
-        self._outer = current_stream()
+        _thread.outer_streams.append(current_stream())
         set_stream(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        set_stream(self._outer)
+        set_stream(_thread.outer_streams.pop())
 
 
 class Event:
@@ -142,6 +142,7 @@ class _Launches:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.stream = DEFAULT
+        self.outer_streams: list[Stream] = []
         self.capture: Sink | None = None
         self.sink: Sink | None = None
         self.modes = contextlib.ExitStack()
@@ -179,7 +180,8 @@ def is_deferring() -> bool:
 
 def block(what: str) -> None:
     """The host reads device data, so waits for the current stream."""
-    (_thread.capture or _thread.stream).block(what)
+    if not meter.is_device_work():
+        (_thread.capture or _thread.stream).block(what)
 
 
 def synchronize(device: Any = None) -> None:

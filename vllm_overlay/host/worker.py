@@ -13,19 +13,32 @@ from vllm.utils import torch_utils
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import buffer_utils, ubatch_utils
 
+from vllm_overlay.host import layers
 from vllm_overlay.host.memory import MappedBuffer
 
 DEFAULT_KV_CACHE_BYTES = 1 << 30
 
 
+class _CurrentStream:
+    @property
+    def value(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream()
+
+    @value.setter
+    def value(self, stream: torch.cuda.Stream) -> None:
+        """The emulator keeps track."""
+
+
+layers.install()
+shims.replace(buffer_utils, NonUvaBuffer=MappedBuffer)
+# vLLM caches the current stream by wrapping the function that the shims replace.
+shims.replace(torch_utils, _current_stream_tls=_CurrentStream())
+# There are no SMs to set aside for communication.
+shims.replace(ubatch_utils, create_sm_control_context=contextlib.nullcontext)
+
+
 class HostWorker(gpu_worker.Worker):
     def init_device(self) -> None:
-        shims.replace(buffer_utils, NonUvaBuffer=MappedBuffer)
-        # vLLM caches the current stream by wrapping the function that the shims replace.
-        shims.replace(torch_utils, _current_stream_tls=_CurrentStream())
-        # There are no SMs to set aside for communication.
-        shims.replace(ubatch_utils, create_sm_control_context=contextlib.nullcontext)
-
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
@@ -40,13 +53,3 @@ class HostWorker(gpu_worker.Worker):
 
     def _maybe_get_memory_pool_context(self, tag: str) -> Any:
         return contextlib.nullcontext()
-
-
-class _CurrentStream:
-    @property
-    def value(self) -> torch.cuda.Stream:
-        return torch.cuda.current_stream()
-
-    @value.setter
-    def value(self, stream: torch.cuda.Stream) -> None:
-        """The emulator keeps track."""

@@ -1,0 +1,94 @@
+"""What the fast path is not known to handle runs on vLLM's own path, and is counted."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.engine import Engine, assert_same, assert_same_output, core_of
+from tests.support.mixes import greedy
+
+ROOT = Path(__file__).parents[2]
+JOBS = [greedy([5, 6, 7] * 3, 12), greedy([9, 8], 20, arrives=1, logprobs=1)]
+
+
+@pytest.fixture(scope="module")
+def overlay(models):
+    sizes = {"decode_cudagraph_capture_request_sizes": [1, 2, 4]}
+    with Engine(models("dense"), steps=4, max_logprobs=30, compilation_config=sizes) as engine:
+        yield engine
+
+
+def test_structured_output_comes_and_goes_among_bursts(overlay, stock):
+    from vllm.sampling_params import StructuredOutputsParams
+
+    digits = StructuredOutputsParams(regex="[0-9]{6}")
+    jobs = [
+        greedy([9, 8], 60, logprobs=1),
+        greedy([7, 7], 10, arrives=2, structured_outputs=digits, ignore_eos=False),
+    ]
+    run = overlay.run(jobs)
+    assert_same(jobs, run, stock.run(jobs))
+    assert re.fullmatch("[0-9]{6}", run.completions[1, 0].text)
+    assert "structured_output" in run.stock_reasons
+
+
+def test_an_unknown_sampling_parameter_takes_vllms_path(overlay, stock):
+    jobs = [greedy([9, 8], 30), greedy([7], 4, arrives=2, logprob_token_ids=[5, 6])]
+    run = overlay.run(jobs)
+    assert_same(jobs, run, stock.run(jobs))
+    assert run.stock_reasons == {"prompt", "sampling_parameter"}
+
+
+def test_more_logprobs_than_any_graph_has(overlay):
+    run = overlay.run([greedy([9, 8], 5, logprobs=25)])
+    assert [len(position) for position in run.completions[0, 0].logprobs] == [25] * 5
+    assert run.counts["stock:many_logprobs"] == 5
+
+
+def test_a_batch_past_the_largest_graph(overlay, stock):
+    jobs = [greedy([5 + i], 4 + 3 * i) for i in range(7)]
+    run = overlay.run(jobs)
+    assert_same(jobs, run, stock.run(jobs))
+    assert "batch_size" in run.stock_reasons
+
+
+@pytest.mark.parametrize(
+    ("reason", "options"),
+    [
+        ("no_full_graphs", {"enforce_eager": True}),
+        ("sync_scheduling", {"async_scheduling": False}),
+        ("speculation", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}),
+        ("custom_sampler", {"logits_processors": ["tests.support.custom:Unchanged"]}),
+        ("custom_worker", {"worker_cls": "tests.support.custom.Worker"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_configuration(models, stock, reason, options):
+    with Engine(models("dense"), steps=4, **options) as engine:
+        run = engine.run(JOBS)
+    assert_same_output(JOBS, run, stock.run(JOBS))
+    assert (run.counts["graph"], run.stock_reasons) == (0, {reason})
+
+
+def _scheduler_name(llm):
+    return type(core_of(llm).scheduler).__name__
+
+
+def test_a_users_scheduler_is_used_as_it_is(models, stock):
+    with Engine(models("dense"), scheduler_cls="tests.support.custom.Scheduler") as engine:
+        assert_same_output(JOBS, engine.run(JOBS), stock.run(JOBS))
+        assert engine.call(_scheduler_name) == "Scheduler"
+
+
+def test_switched_off_it_is_stock(stock):
+    assert stock.call(_scheduler_name) == "AsyncScheduler"
+    assert stock.run(JOBS).counts["turns"] == 0
+
+
+def test_the_docs_explain_every_reason():
+    source = (ROOT / "vllm_overlay/step/eligibility.py").read_text()
+    reasons = re.findall(r"^        (\w+)=", source, re.MULTILINE)
+    docs = (ROOT / "docs/support.md").read_text()
+    assert len(reasons) > 20
+    assert [r for r in [*reasons, "prompt", "batch_size", "self_check"] if f"`{r}`" not in docs] == []

@@ -1,0 +1,46 @@
+"""Triton's interpreter accepts code that its compiler rejects, so compile each kernel."""
+
+import os
+import subprocess
+import sys
+
+COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from vllm_overlay.step import kernels
+
+WIDE = "step num_rows idx_mapping live_idx_mapping last_sampled_tokens positions sampled ranks logprob_ids"
+TYPES = dict.fromkeys(WIDE.split(), "*i64") | {"is_padding": "*i1", "logprobs": "*fp32"}
+NO_LOGPROBS = dict.fromkeys(["ranks_ptr", "logprob_ids_ptr", "logprobs_ptr"])
+VARIANTS = {
+    "_begin_step_kernel": [{"NUM_PARKING_IDS": 8}, {"NUM_PARKING_IDS": 8, "max_num_reqs": 1}],
+    "_record_step_kernel": [
+        {"WIDTH": 0, "PADDED_WIDTH": 1} | NO_LOGPROBS,
+        {"WIDTH": 1, "PADDED_WIDTH": 1},
+        {"WIDTH": 21, "PADDED_WIDTH": 32},
+    ],
+}
+for name, kernel in vars(kernels).items():
+    if not isinstance(kernel, triton.JITFunction):
+        continue
+    for variant in VARIANTS[name]:
+        constants = variant | {"BLOCK_ROWS": kernels._BLOCK_ROWS}
+        signature = {
+            arg: "constexpr" if arg in constants
+            else TYPES.get(arg[:-4], "*i32") if arg.endswith("_ptr") else "i32"
+            for arg in kernel.arg_names
+        }
+        source = ASTSource(kernel, signature, constants)
+        assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
+        print("compiled", name)
+"""
+
+
+def test_every_kernel_compiles_for_hopper(tmp_path):
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_CACHE_DIR": str(tmp_path)}
+    for name in "VLLM_OVERLAY_DEVICE", "TRITON_INTERPRET":
+        env.pop(name, None)
+    result = subprocess.run([sys.executable, "-c", COMPILE], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("compiled") == 5
