@@ -23,5 +23,6 @@ if ! cmp -s "$root/pyproject.toml" "$venv/installed.toml"; then
   cp "$root/pyproject.toml" "$venv/installed.toml"
 fi
 
+unset PYTHONDONTWRITEBYTECODE # Without bytecode, each import of vLLM takes three times as long.
 export PATH=$venv/bin:$PATH
 vllm-overlay apply >&2

@@ -6,7 +6,9 @@ import os
 import pytest
 import torch
 
-HAS_GPU = os.environ.get("VLLM_OVERLAY_DEVICE") != "host" and torch.cuda.device_count() > 0
+HAS_GPU = (
+    os.environ.get("VLLM_OVERLAY_DEVICE") != "host" and torch.cuda.device_count() > 0
+)
 
 os.environ.update(
     VLLM_NO_USAGE_STATS="1",

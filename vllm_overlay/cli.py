@@ -1,4 +1,4 @@
-"""The `vllm-overlay` command. Each command imports only what it needs."""
+"""The `vllm-overlay` command."""
 
 import argparse
 import json
@@ -17,6 +17,7 @@ from vllm_overlay.series.target import (
     find_target,
     read_status,
     require_pinned_version,
+    why_unpatched,
 )
 
 _NEXT_STEP = {
@@ -35,7 +36,9 @@ def apply(args: argparse.Namespace) -> int:
     """Patch vLLM."""
     target, series = _open(args)
     verb = "Applied" if apply_series(target, series) else "Already applied:"
-    print(f"{verb} {len(series.texts)} patches to vLLM {target.version} in {target.root}")
+    print(
+        f"{verb} {len(series.texts)} patches to vLLM {target.version} in {target.root}"
+    )
     return 0
 
 
@@ -74,7 +77,9 @@ def checkout(args: argparse.Namespace) -> int:
     """Build a git repository with the pinned vLLM and one commit per patch."""
     series = read_series(args.patches)
     tree = build_checkout(args.dest, series, args.source)
-    print(f"{args.dest}: vLLM {series.pin.tag} + {len(series.texts)} patches, tree {tree}")
+    print(
+        f"{args.dest}: vLLM {series.pin.tag} + {len(series.texts)} patches, tree {tree}"
+    )
     if not borrow_wheel_files(args.dest, series.pin):
         print(
             f"To import it, `pip install vllm=={series.pin.version}` and run this "
@@ -87,6 +92,16 @@ def export(args: argparse.Namespace) -> int:
     """Write a checkout's commits back to patches/."""
     names = export_series(args.dest, args.patches)
     print(f"Wrote {len(names)} patches to {args.patches}")
+    return 0
+
+
+def bench(args: argparse.Namespace) -> int:
+    """Run stock, tuned stock and the overlay side by side. Other flags go to vllm serve."""
+    from vllm_overlay.bench.run import run_benchmark
+
+    if why := why_unpatched():
+        raise OverlayError(f"Cannot measure the overlay: {why}")
+    run_benchmark(args.model, args.serve_flags, args.workloads, args.repeats, args.json)
     return 0
 
 
@@ -127,11 +142,25 @@ def _make_parser() -> argparse.ArgumentParser:
         dest="source",
         help="a vLLM git URL, clone or archive (default: the pinned sdist)",
     )
+
+    command = add(bench)
+    command.add_argument("model", metavar="MODEL")
+    command.add_argument(
+        "--workloads",
+        metavar="NAME:N,...",
+        help="greedy, chat, agent or json, each with N requests in flight",
+    )
+    command.add_argument("--repeats", type=int, metavar="N", help="timed runs of each")
+    command.add_argument("--json", type=Path, metavar="FILE", help="save the results")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _make_parser().parse_args(argv)
+    parser = _make_parser()
+    args, unknown = parser.parse_known_args(argv)
+    if unknown and args.run is not bench:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    args.serve_flags = unknown
     try:
         return args.run(args)
     except (OverlayError, OSError) as error:

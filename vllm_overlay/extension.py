@@ -45,7 +45,9 @@ class Overlay(EngineExtension):
 
         reason = why_config_is_stock(vllm_config)
         if reason is None:
-            capabilities = Capabilities.shared_by(executor.collective_rpc(_capabilities))
+            capabilities = Capabilities.shared_by(
+                executor.collective_rpc(_capabilities)
+            )
             reason = capabilities.why_none
         if reason is not None:
             logger.info("vllm-overlay is off, and vLLM's own path runs: %s.", reason)

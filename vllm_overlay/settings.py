@@ -38,5 +38,7 @@ def _choose(name: str, choices: Sequence[str], description: str) -> str:
     """The first choice is the default."""
     value = os.environ.get(name, "").strip().lower() or choices[0]
     if value not in choices:
-        raise OverlayError(f"{name}={os.environ[name]!r} is not valid. Use {description}.")
+        raise OverlayError(
+            f"{name}={os.environ[name]!r} is not valid. Use {description}."
+        )
     return value

@@ -134,7 +134,7 @@ def _counter_graph():
 
 def _download(tensor, stream):
     with torch.cuda.stream(stream):
-        return tensor.to("cpu", non_blocking=True), stream.record_event()
+        return tensor.to("cpu", non_blocking=True, copy=True), stream.record_event()
 
 
 @emulated
@@ -176,9 +176,15 @@ def test_max_seq_len_is_frozen_at_capture():
     from vllm_overlay.host.attention import attend
 
     query, cache = torch.ones(1, 1, 4), torch.ones(2, 1, 16, 8)
-    starts, seq_lens, blocks = torch.tensor([0, 1]), torch.tensor([3]), torch.tensor([[0, 1]])
+    starts, seq_lens, blocks = (
+        torch.tensor([0, 1]),
+        torch.tensor([3]),
+        torch.tensor([[0, 1]]),
+    )
     inputs = query, cache, torch.empty_like(query), starts, seq_lens, blocks
-    graph, _ = capture(functools.partial(attend, *inputs, max_seq_len=3, window=-1, scale=1))
+    graph, _ = capture(
+        functools.partial(attend, *inputs, max_seq_len=3, window=-1, scale=1)
+    )
     graph.replay()
     seq_lens += 1
     with pytest.raises(RuntimeError, match="exceeds max_seq_len=3"):

@@ -9,7 +9,9 @@ from tests.support.engine import Engine, assert_same, runner_of
 from tests.support.mixes import greedy, random_mix
 from vllm_overlay.host import select_platform
 
-pytestmark = pytest.mark.skipif(HAS_GPU, reason="set VLLM_OVERLAY_DEVICE=host to run it")
+pytestmark = pytest.mark.skipif(
+    HAS_GPU, reason="set VLLM_OVERLAY_DEVICE=host to run it"
+)
 
 
 @pytest.mark.parametrize("name", ["dense", "sliding", "moe"])
@@ -18,7 +20,9 @@ def test_greedy_output_equals_transformers(models, name):
     with Engine(models(name), steps=4) as engine:
         run = engine.run(jobs)
     assert run.counts["graph"] > 0
-    model = transformers.AutoModelForCausalLM.from_pretrained(models(name), dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        models(name), dtype=torch.float32
+    )
     for index, job in enumerate(jobs):
         tokens = run.completions[index, 0].token_ids
         logits = model(torch.tensor([job.prompt + tokens])).logits[0]

@@ -15,7 +15,9 @@ JOBS = [greedy([5, 6, 7] * 3, 12), greedy([9, 8], 20, arrives=1, logprobs=1)]
 @pytest.fixture(scope="module")
 def overlay(models):
     sizes = {"decode_cudagraph_capture_request_sizes": [1, 2, 4]}
-    with Engine(models("dense"), steps=4, max_logprobs=30, compilation_config=sizes) as engine:
+    with Engine(
+        models("dense"), steps=4, max_logprobs=30, compilation_config=sizes
+    ) as engine:
         yield engine
 
 
@@ -58,7 +60,10 @@ def test_a_batch_past_the_largest_graph(overlay, stock):
     [
         ("no_full_graphs", {"enforce_eager": True}),
         ("sync_scheduling", {"async_scheduling": False}),
-        ("speculation", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}),
+        (
+            "speculation",
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+        ),
         ("custom_sampler", {"logits_processors": ["tests.support.custom:Unchanged"]}),
         ("custom_worker", {"worker_cls": "tests.support.custom.Worker"}),
     ],
@@ -76,7 +81,9 @@ def _scheduler_name(llm):
 
 
 def test_a_users_scheduler_is_used_as_it_is(models, stock):
-    with Engine(models("dense"), scheduler_cls="tests.support.custom.Scheduler") as engine:
+    with Engine(
+        models("dense"), scheduler_cls="tests.support.custom.Scheduler"
+    ) as engine:
         assert_same_output(JOBS, engine.run(JOBS), stock.run(JOBS))
         assert engine.call(_scheduler_name) == "Scheduler"
 
@@ -91,4 +98,8 @@ def test_the_docs_explain_every_reason():
     reasons = re.findall(r"^        (\w+)=", source, re.MULTILINE)
     docs = (ROOT / "docs/support.md").read_text()
     assert len(reasons) > 20
-    assert [r for r in [*reasons, "prompt", "batch_size", "self_check"] if f"`{r}`" not in docs] == []
+    assert [
+        r
+        for r in [*reasons, "prompt", "batch_size", "self_check"]
+        if f"`{r}`" not in docs
+    ] == []

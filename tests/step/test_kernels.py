@@ -41,6 +41,8 @@ def test_every_kernel_compiles_for_hopper(tmp_path):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_CACHE_DIR": str(tmp_path)}
     for name in "VLLM_OVERLAY_DEVICE", "TRITON_INTERPRET":
         env.pop(name, None)
-    result = subprocess.run([sys.executable, "-c", COMPILE], env=env, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", COMPILE], env=env, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("compiled") == 5

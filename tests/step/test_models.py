@@ -38,7 +38,9 @@ def test_sliding_window_blocks_are_freed_behind_the_burst(models):
 
 
 def test_sliding_window_with_long_bursts_and_preemption(models):
-    run_both(models("sliding"), random_mix(301, 8), steps=32, num_gpu_blocks_override=24)
+    run_both(
+        models("sliding"), random_mix(301, 8), steps=32, num_gpu_blocks_override=24
+    )
 
 
 def test_a_multimodal_model_is_fast_for_text_and_right_for_images(models):
@@ -49,9 +51,13 @@ def test_a_multimodal_model_is_fast_for_text_and_right_for_images(models):
         "multi_modal_data": {"image": Image.new("RGB", (112, 56), "red")},
     }
     text = random_mix(302, 6)
-    both = [Job(image, dict(temperature=0, max_tokens=6), arrives=2), greedy([9] * 5, 30)]
+    both = [
+        Job(image, dict(temperature=0, max_tokens=6), arrives=2),
+        greedy([9] * 5, 30),
+    ]
     options = dict(
-        limit_mm_per_prompt={"image": 1, "video": 0}, mm_processor_kwargs={"max_pixels": 112 * 112}
+        limit_mm_per_prompt={"image": 1, "video": 0},
+        mm_processor_kwargs={"max_pixels": 112 * 112},
     )
     with Engine(models("vision"), overlay="0", **options) as engine:
         expected = engine.run(text), engine.run(both)
@@ -76,7 +82,9 @@ def test_tensor_parallelism(models):
 
 
 def _histories(llm):
-    return llm.collective_rpc(lambda w: w.model_runner.req_states.all_token_ids.gpu.tolist())
+    return llm.collective_rpc(
+        lambda w: w.model_runner.req_states.all_token_ids.gpu.tolist()
+    )
 
 
 @pytest.mark.cuda
@@ -107,5 +115,7 @@ def test_default_gpu_settings_sample_what_stock_scores_highest(models):
     ]
     with Engine(models("dense"), overlay="0", env=defaults) as engine:
         scores = engine.run(scored).prompt_logprobs
-    regrets = [max(p) - min(p) for positions in scores.values() for p in positions[-40:]]
+    regrets = [
+        max(p) - min(p) for positions in scores.values() for p in positions[-40:]
+    ]
     assert max(regrets) < 1

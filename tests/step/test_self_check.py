@@ -42,8 +42,13 @@ def plant_host_read():
 
 
 def test_a_mismatch_turns_off_only_that_kind(models, stock):
-    plain, biased = [greedy([5, 6], 9)], [greedy([5, 6], 9, allowed_token_ids=[7, 8, 9])]
-    with Engine(models("dense"), overlay="1", steps=4, before=plant_stale_pointer) as engine:
+    plain, biased = (
+        [greedy([5, 6], 9)],
+        [greedy([5, 6], 9, allowed_token_ids=[7, 8, 9])],
+    )
+    with Engine(
+        models("dense"), overlay="1", steps=4, before=plant_stale_pointer
+    ) as engine:
         assert_same(plain, engine.run(plain), stock.run(plain))
         run = engine.run(biased)
     assert_same_output(biased, run, stock.run(biased))
@@ -52,7 +57,9 @@ def test_a_mismatch_turns_off_only_that_kind(models, stock):
 
 def test_a_failed_capture_leaves_vllms_own_path_working(models, stock):
     jobs = [greedy([5, 6], 9)]
-    with Engine(models("dense"), overlay="1", steps=4, before=plant_host_read) as engine:
+    with Engine(
+        models("dense"), overlay="1", steps=4, before=plant_host_read
+    ) as engine:
         run = engine.run(jobs)
     assert_same_output(jobs, run, stock.run(jobs))
     assert (run.counts["graph"], run.stock_reasons) == (0, {"self_check"})
@@ -60,7 +67,10 @@ def test_a_failed_capture_leaves_vllms_own_path_working(models, stock):
 
 @pytest.mark.parametrize(
     ("plant", "message"),
-    [(plant_stale_pointer, "graph for all .* token ids"), (plant_host_read, "capturing")],
+    [
+        (plant_stale_pointer, "graph for all .* token ids"),
+        (plant_host_read, "capturing"),
+    ],
 )
 def test_strict_makes_it_an_error(models, plant, message):
     with pytest.raises(OverlayError, match=message):

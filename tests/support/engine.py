@@ -56,7 +56,9 @@ class Run:
 
 
 class Engine:
-    def __init__(self, model, overlay="strict", steps="auto", env=(), before=None, **options):
+    def __init__(
+        self, model, overlay="strict", steps="auto", env=(), before=None, **options
+    ):
         env = {"VLLM_OVERLAY": overlay, "VLLM_OVERLAY_STEPS": str(steps), **dict(env)}
         self._pool = ProcessPoolExecutor(1, _forking)
         try:
@@ -83,7 +85,9 @@ class Engine:
 def _start(model, env, before, options):
     global _llm
     # The interpreter runs a program for every possible bad word.
-    os.environ.update(env, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_MAX_NUM_BAD_WORDS="6")
+    os.environ.update(
+        env, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_MAX_NUM_BAD_WORDS="6"
+    )
     from vllm import LLM
 
     if before:
@@ -139,11 +143,16 @@ def run_jobs(llm, jobs, after_step=None):
     for step in range(10_000):
         for index, job in enumerate(jobs):
             if job.arrives == step:
-                params = SamplingParams(**job.params, output_kind=RequestOutputKind.DELTA)
+                params = SamplingParams(
+                    **job.params, output_kind=RequestOutputKind.DELTA
+                )
                 is_ids = isinstance(job.prompt, list)
                 prompt = {"prompt_token_ids": job.prompt} if is_ids else job.prompt
                 engine.add_request(str(index), prompt, params)
-        if not (core.scheduler.has_requests() or core.batch_queue) and step >= last_arrival:
+        if (
+            not (core.scheduler.has_requests() or core.batch_queue)
+            and step >= last_arrival
+        ):
             break
         for output in engine.step():
             index = int(output.request_id)
@@ -174,7 +183,9 @@ def _extend(completion, delta):
 
 
 def _plain(logprobs):
-    return [sorted(entry.logprob for entry in position.values()) for position in logprobs]
+    return [
+        sorted(entry.logprob for entry in position.values()) for position in logprobs
+    ]
 
 
 def assert_same(jobs, run, expected):
@@ -189,13 +200,20 @@ def assert_same_output(jobs, run, expected):
     for key, found in run.completions.items():
         job, wanted = jobs[key[0]], expected.completions[key]
         if job.abort_after is not None:
-            assert found.token_ids[: job.abort_after] == wanted.token_ids[: job.abort_after], job
+            assert (
+                found.token_ids[: job.abort_after]
+                == wanted.token_ids[: job.abort_after]
+            ), job
             continue
         assert found.token_ids == wanted.token_ids, job
         assert (found.text, found.finish) == (wanted.text, wanted.finish), job
         assert found.logprobs == _approx(wanted.logprobs), job
-    assert run.prompt_logprobs == {k: _approx(v) for k, v in expected.prompt_logprobs.items()}
-    delivered = sum(len(completion.token_ids) for completion in run.completions.values())
+    assert run.prompt_logprobs == {
+        k: _approx(v) for k, v in expected.prompt_logprobs.items()
+    }
+    delivered = sum(
+        len(completion.token_ids) for completion in run.completions.values()
+    )
     assert run.counts["tokens"] == delivered
 
 

@@ -28,7 +28,9 @@ def random_params(rng):
         dict(repetition_penalty=rng.uniform(0.6, 2)),
         dict(logit_bias={token: rng.uniform(2, 8) for token in few}),
         dict(allowed_token_ids=few),
-        dict(bad_words=["th", "eta", "t"], logit_bias=dict.fromkeys(range(275, 320), 3.0)),
+        dict(
+            bad_words=["th", "eta", "t"], logit_bias=dict.fromkeys(range(275, 320), 3.0)
+        ),
         dict(min_tokens=rng.randint(1, params["max_tokens"]), logit_bias={0: 9.0}),
         dict(logprobs=rng.choice([0, 1, 5, 20])),
         dict(prompt_logprobs=1),
@@ -36,7 +38,8 @@ def random_params(rng):
         dict(stop_token_ids=few[:3], logit_bias=dict.fromkeys(few[:3], 4.0)),
         dict(stop_token_ids=rng.sample(TOKENS, 40)),
         dict(
-            stop=["".join(rng.choices(LETTERS, k=2)) for _ in range(3)] + [rng.choice("pyw")],
+            stop=["".join(rng.choices(LETTERS, k=2)) for _ in range(3)]
+            + [rng.choice("pyw")],
             include_stop_str_in_output=rng.random() < 0.5,
         ),
         dict(logit_bias={0: 5.0}, ignore_eos=rng.random() < 0.3),
@@ -55,15 +58,24 @@ def random_mix(seed, num_jobs=12):
             [
                 random_prompt(rng, rng.randint(1, 20)),
                 random_prompt(rng, rng.randint(1, 20)),
-                shared[: rng.choice([16, 17, 32, 48])] + random_prompt(rng, rng.randint(0, 3)),
+                shared[: rng.choice([16, 17, 32, 48])]
+                + random_prompt(rng, rng.randint(0, 3)),
                 random_prompt(rng, MAX_MODEL_LEN - rng.randint(1, 12)),
             ]
         )
         params = random_params(rng)
         aborts = rng.random() < 0.15 and "n" not in params
-        jobs.append(Job(prompt, params, rng.randrange(12), rng.randint(1, 9) if aborts else None))
+        jobs.append(
+            Job(
+                prompt, params, rng.randrange(12), rng.randint(1, 9) if aborts else None
+            )
+        )
     return jobs
 
 
 def greedy(prompt, max_tokens, arrives=0, **params):
-    return Job(prompt, dict(temperature=0, max_tokens=max_tokens, ignore_eos=True) | params, arrives)
+    return Job(
+        prompt,
+        dict(temperature=0, max_tokens=max_tokens, ignore_eos=True) | params,
+        arrives,
+    )

@@ -71,7 +71,9 @@ MODELS = {
         )
     ),
     "moe": lambda: hf.Qwen3MoeForCausalLM(
-        hf.Qwen3MoeConfig(**TEXT, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
+        hf.Qwen3MoeConfig(
+            **TEXT, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64
+        )
     ),
     "vision": _vision_model,
 }

@@ -49,7 +49,9 @@ def test_random_mixes(overlay, stock, seed):
 def test_random_mixes_under_kv_pressure(cramped, stock, seed):
     rng = random.Random(seed)
     growing = [greedy(random_prompt(rng, rng.randint(1, 16)), 60) for _ in range(4)]
-    assert check(cramped, stock, growing + random_mix(seed, 6)).counts["preemptions"] > 0
+    assert (
+        check(cramped, stock, growing + random_mix(seed, 6)).counts["preemptions"] > 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,9 @@ def test_other_settings(models, stock, options):
 
 
 def test_max_tokens_at_every_position(overlay, stock):
-    check(overlay, stock, [greedy(PROMPT, n, logprobs=1) for n in range(1, 2 * STEPS + 2)])
+    check(
+        overlay, stock, [greedy(PROMPT, n, logprobs=1) for n in range(1, 2 * STEPS + 2)]
+    )
 
 
 def test_max_model_len_at_every_position(overlay, stock):
@@ -82,12 +86,16 @@ def test_max_model_len_at_every_position(overlay, stock):
 
 
 def sampled(prompt, **params):
-    return Job(prompt, dict(temperature=1.8, seed=5, max_tokens=24, logprobs=2) | params)
+    return Job(
+        prompt, dict(temperature=1.8, seed=5, max_tokens=24, logprobs=2) | params
+    )
 
 
 def test_stop_token_at_every_position(overlay, stock):
     tokens = stock.run([sampled(PROMPT)]).completions[0, 0].token_ids[: 2 * STEPS + 1]
-    run = check(overlay, stock, [sampled(PROMPT, stop_token_ids=[token]) for token in tokens])
+    run = check(
+        overlay, stock, [sampled(PROMPT, stop_token_ids=[token]) for token in tokens]
+    )
     lengths = {len(completion.token_ids) for completion in run.completions.values()}
     assert lengths == set(range(1, len(tokens) + 1))
 
@@ -104,8 +112,13 @@ def test_stop_string_at_every_position(overlay, stock):
 def test_repetition_is_detected_inside_a_burst(overlay, stock):
     from vllm.sampling_params import RepetitionDetectionParams
 
-    limits = [RepetitionDetectionParams(max_pattern_size=1, min_count=n) for n in range(2, 8)]
-    jobs = [greedy(PROMPT, 20, allowed_token_ids=[9], repetition_detection=x) for x in limits]
+    limits = [
+        RepetitionDetectionParams(max_pattern_size=1, min_count=n) for n in range(2, 8)
+    ]
+    jobs = [
+        greedy(PROMPT, 20, allowed_token_ids=[9], repetition_detection=x)
+        for x in limits
+    ]
     run = check(overlay, stock, jobs)
     assert {c.finish[0] for c in run.completions.values()} == {"repetition"}
 
@@ -120,7 +133,11 @@ def _abort_at(llm, jobs, when):
 
 @pytest.mark.parametrize("when", range(5))
 def test_an_abort_with_turns_in_flight_harms_no_other_request(overlay, stock, when):
-    jobs = [greedy(PROMPT, 40), greedy(PROMPT[:5], 20), greedy(PROMPT[2:], 12, when + 1)]
+    jobs = [
+        greedy(PROMPT, 40),
+        greedy(PROMPT[:5], 20),
+        greedy(PROMPT[2:], 12, when + 1),
+    ]
     run, expected = overlay.call(_abort_at, jobs, when), stock.run(jobs)
     assert run.leaked_blocks == 0
     assert run.counts["graph"] > 0
@@ -142,7 +159,9 @@ def _preempt_at(llm, jobs, when, resets_cache):
 
 @pytest.mark.parametrize("resets_cache", [False, True])
 @pytest.mark.parametrize("when", range(4))
-def test_preemption_with_a_stop_at_every_position_in_flight(overlay, stock, when, resets_cache):
+def test_preemption_with_a_stop_at_every_position_in_flight(
+    overlay, stock, when, resets_cache
+):
     tokens = stock.run([sampled(PROMPT[:5])]).completions[0, 0].token_ids
     jobs = [sampled(PROMPT[:5], stop_token_ids=[token]) for token in tokens[3:10]]
     jobs.append(sampled(PROMPT[:5], frequency_penalty=1.0))
@@ -155,9 +174,13 @@ def test_preemption_with_a_stop_at_every_position_in_flight(overlay, stock, when
 def test_a_stop_on_a_blocks_last_slot_caches_no_unwritten_kv(overlay, stock, position):
     """The stop token fills the block, but no step ever computed its KV."""
     prompt = random_prompt(random.Random(position), 2 * BLOCK_SIZE - position)
-    tokens = stock.run([sampled(prompt, max_tokens=position)]).completions[0, 0].token_ids
+    tokens = (
+        stock.run([sampled(prompt, max_tokens=position)]).completions[0, 0].token_ids
+    )
     assert tokens.index(tokens[-1]) == position - 1
-    check(overlay, stock, [sampled(prompt, stop_token_ids=tokens[-1:]), greedy(PROMPT, 9)])
+    check(
+        overlay, stock, [sampled(prompt, stop_token_ids=tokens[-1:]), greedy(PROMPT, 9)]
+    )
 
     extension = [greedy(prompt + tokens + PROMPT[:3], 6, logprobs=3)]
     assert check(overlay, stock, extension).counts["cache_hits"] == BLOCK_SIZE
@@ -190,7 +213,9 @@ def _count_kv_writes(llm, jobs):
 def test_a_parked_row_writes_no_kv_even_in_queued_turns(overlay, stock):
     prompt = random_prompt(random.Random(4), 3)
     tokens = stock.run([sampled(prompt)]).completions[0, 0].token_ids
-    run, written = overlay.call(_count_kv_writes, [sampled(prompt, stop_token_ids=[tokens[1]])])
+    run, written = overlay.call(
+        _count_kv_writes, [sampled(prompt, stop_token_ids=[tokens[1]])]
+    )
     assert run.counts["graph"] >= 2 * STEPS - 1
     assert written == len(prompt) + 1
 

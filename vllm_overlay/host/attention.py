@@ -42,9 +42,13 @@ def attend(
     scale: float,
 ) -> None:
     starts, block_size = query_start_loc.tolist(), cache.shape[2]
-    for start, end, length, blocks in zip(starts, starts[1:], seq_lens.tolist(), block_table):
+    for start, end, length, blocks in zip(
+        starts, starts[1:], seq_lens.tolist(), block_table
+    ):
         if length > max_seq_len:  # FlashAttention would silently skip the excess.
-            raise RuntimeError(f"a sequence of {length} exceeds max_seq_len={max_seq_len}")
+            raise RuntimeError(
+                f"a sequence of {length} exceeds max_seq_len={max_seq_len}"
+            )
         if start == end or length == 0:
             continue
         first_query = length - (end - start)
@@ -55,7 +59,12 @@ def attend(
         distance = torch.arange(first_query, length)[:, None] - keys
         visible = (distance >= 0) & (distance <= (length if window < 0 else window))
         output[start:end] = torch.nn.functional.scaled_dot_product_attention(
-            query[None, start:end].transpose(1, 2), key, value, visible, scale=scale, enable_gqa=True
+            query[None, start:end].transpose(1, 2),
+            key,
+            value,
+            visible,
+            scale=scale,
+            enable_gqa=True,
         )[0].transpose(0, 1)
 
 
@@ -91,7 +100,9 @@ class HostAttentionImpl(TritonAttentionImpl):
             and meta.mm_prefix_range_tensor is None
             and meta.rswa_window is None
         ):
-            return super().forward(layer, query, key, value, kv_cache, meta, output, *args, **kwargs)
+            return super().forward(
+                layer, query, key, value, kv_cache, meta, output, *args, **kwargs
+            )
         attend(
             query,
             kv_cache,

@@ -54,7 +54,11 @@ def _apply_experts(
     **shared_experts: Any,
 ) -> torch.Tensor:
     """Runs every expert on every token, so that no shape depends on the routing."""
-    if layer.activation.value != "silu" or method.moe.has_bias or layer.expert_map is not None:
+    if (
+        layer.activation.value != "silu"
+        or method.moe.has_bias
+        or layer.expert_map is not None
+    ):
         raise NotImplementedError("The host platform has only plain SiLU experts.")
     experts = torch.arange(len(layer.w2_weight), device=x.device)
     shares = (topk_weights[:, :, None] * (topk_ids[:, :, None] == experts)).sum(1)

@@ -14,7 +14,13 @@ from vllm_overlay.host.memory import on_host, tensors_in
 
 aten = torch.ops.aten
 ALLOCATORS = frozenset(
-    [aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided]
+    [
+        aten.empty,
+        aten.empty_like,
+        aten.empty_strided,
+        aten.new_empty,
+        aten.new_empty_strided,
+    ]
 )
 
 
@@ -36,7 +42,9 @@ _thread = _Thread()
 
 def is_view(op: Any) -> bool:
     return (
-        op.is_view or torch.Tag.inplace_view in op.tags or op is aten._unsafe_view.default
+        op.is_view
+        or torch.Tag.inplace_view in op.tags
+        or op is aten._unsafe_view.default
     )
 
 
@@ -71,7 +79,9 @@ class _CountOperations(TorchDispatchMode):
     ) -> Any:
         result = op(*args, **(kwargs or {}))
         tensors = tensors_in((args, kwargs)) or tensors_in(result)
-        if not (is_view(op) or op.overloadpacket in ALLOCATORS or all(map(on_host, tensors))):
+        if not (
+            is_view(op) or op.overloadpacket in ALLOCATORS or all(map(on_host, tensors))
+        ):
             if torch.Tag.data_dependent_output in op.tags:
                 count_wait()
             count_launch()

@@ -43,7 +43,9 @@ class HostPlatform(Platform):
         return CUDAGraphCaptureDefaults(max_prefill_tokens=256, max_decode_requests=256)
 
     @classmethod
-    def get_prefill_cudagraph_capture_grid(cls, max_tokens: int, dense_head: bool = False) -> list[int]:
+    def get_prefill_cudagraph_capture_grid(
+        cls, max_tokens: int, dense_head: bool = False
+    ) -> list[int]:
         return cls.get_decode_cudagraph_capture_grid(max_tokens)
 
     @classmethod
@@ -51,6 +53,17 @@ class HostPlatform(Platform):
         # Capturing is slow here, so the grid is coarse.
         powers = (1 << n for n in range(max_requests.bit_length()))
         return sorted({*powers, max_requests} - {0})
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        if quant != "fp8_per_channel":
+            raise ValueError(
+                f"The host platform has no kernels for {quant}. Use fp8_per_channel."
+            )
+        from vllm.model_executor.layers.quantization import get_quantization_config
+
+        config: Any = get_quantization_config(quant)
+        config.get_supported_act_dtypes = lambda *args: [torch.float32]
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:

@@ -12,7 +12,14 @@ from torch.utils._pytree import tree_map_only
 from vllm_overlay.host.memory import mark_host, on_host, spoil, tensors_in
 from vllm_overlay.host.meter import ALLOCATORS, aten, is_view
 
-_FACTORIES = (torch.arange, torch.empty, torch.full, torch.ones, torch.tensor, torch.zeros)
+_FACTORIES = (
+    torch.arange,
+    torch.empty,
+    torch.full,
+    torch.ones,
+    torch.tensor,
+    torch.zeros,
+)
 
 
 class Node(NamedTuple):
@@ -35,7 +42,9 @@ class Node(NamedTuple):
     def run(self) -> None:
         result = self.function(*self.args, **self.kwargs)
         if self.outputs:
-            values = [result] if isinstance(result, torch.Tensor) else tensors_in(result)
+            values = (
+                [result] if isinstance(result, torch.Tensor) else tensors_in(result)
+            )
             for output, value in zip(self.outputs, values):
                 output.copy_(value)
 
@@ -76,7 +85,11 @@ class Recorder(TorchDispatchMode):
             sink.allocated(result)
             return result
         inputs = tensors_in((args, kwargs))
-        if inputs and all(map(on_host, inputs)) and not _is_non_blocking(op, args, kwargs):
+        if (
+            inputs
+            and all(map(on_host, inputs))
+            and not _is_non_blocking(op, args, kwargs)
+        ):
             return tree_map_only(torch.Tensor, mark_host, op(*args, **kwargs))
         if what := _why_blocking(op, args, kwargs):
             sink.block(what)
@@ -116,7 +129,9 @@ def _why_blocking(op: Any, args: Any, kwargs: Any) -> str | None:
     if op.overloadpacket in (aten.index, aten.index_put_, aten.index_put):
         # CUDA counts a mask on the host, unless it only fills with a scalar.
         fills = op.overloadpacket is not aten.index and args[2].dim() == 0
-        if not fills and any(index.dtype == torch.bool for index in tensors_in(args[1])):
+        if not fills and any(
+            index.dtype == torch.bool for index in tensors_in(args[1])
+        ):
             return f"{op} with a mask has a shape that depends on device data"
     elif torch.Tag.dynamic_output_shape in op.tags and not kwargs.get("output_size"):
         return f"{op} has a shape that depends on device data"

@@ -83,7 +83,13 @@ def _install_transfers() -> None:
         if blocking:
             streams.block("a blocking copy between host and device")
         copy = base.to(self, *args, **kwargs | {"copy": True, "non_blocking": True})
-        if downloads and not blocking and not streams.is_deferring():
+        # Only an explicit copy is surely a download: vLLM also moves host tensors "to"
+        # the host, and reads them at once.
+        if (
+            downloads
+            and kwargs.get("copy")
+            and not (blocking or streams.is_deferring())
+        ):
             return _deliver_later(copy)
         if blocking:
             streams.current_stream().run_pending()

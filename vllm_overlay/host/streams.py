@@ -48,7 +48,10 @@ class Stream:
         self._seen_launch = 0  # the last default-stream launch that this one waits for
 
     def add(self, node: Node) -> None:
-        if self is not DEFAULT and node.function in (aten.copy_.default, aten._to_copy.default):
+        if self is not DEFAULT and node.function in (
+            aten.copy_.default,
+            aten._to_copy.default,
+        ):
             source = node.args[1 if node.function is aten.copy_.default else 0]
             if _default_launches.last_use.get(address(source), 0) > self._seen_launch:
                 raise StreamOrderError(
@@ -106,7 +109,9 @@ class Event:
         self._stream = stream = stream or current_stream()
         self._position, self._time = stream._num_added, time.perf_counter()
         is_default = stream is DEFAULT
-        self._seen_launch = _default_launches.count if is_default else stream._seen_launch
+        self._seen_launch = (
+            _default_launches.count if is_default else stream._seen_launch
+        )
 
     def wait(self, stream: Stream | None = None) -> None:
         stream = stream or current_stream()
@@ -197,7 +202,9 @@ def launch(node: Node, addresses: Iterable[int]) -> None:
         return
     with running_on_device():
         _default_launches.count += 1
-        _default_launches.last_use.update(dict.fromkeys(addresses, _default_launches.count))
+        _default_launches.last_use.update(
+            dict.fromkeys(addresses, _default_launches.count)
+        )
         node.run()
 
 

@@ -1,6 +1,7 @@
 """vLLM's GPU worker, with its model runner built on the CPU."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from vllm.utils import torch_utils
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import buffer_utils, ubatch_utils
 
-from vllm_overlay.host import layers
+from vllm_overlay.host import layers, meter
 from vllm_overlay.host.memory import MappedBuffer
+from vllm_overlay.host.turn_meter import TurnMeter
 
 DEFAULT_KV_CACHE_BYTES = 1 << 30
 
@@ -38,10 +40,16 @@ shims.replace(ubatch_utils, create_sm_control_context=contextlib.nullcontext)
 
 
 class HostWorker(gpu_worker.Worker):
+    _turn_meter: TurnMeter | None = None
+
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
-            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            "gloo",
         )
         torch_utils.set_random_seed(self.model_config.seed)
         self._init_workspace_and_model_runner()
@@ -53,3 +61,36 @@ class HostWorker(gpu_worker.Worker):
 
     def _maybe_get_memory_pool_context(self, tag: str) -> Any:
         return contextlib.nullcontext()
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if self._turn_meter is None:
+            return super().execute_model(scheduler_output)
+        self._turn_meter.begin_turn(scheduler_output)
+        with self._turn_meter.launching():
+            return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        with (
+            self._turn_meter.launching()
+            if self._turn_meter
+            else contextlib.nullcontext()
+        ):
+            return super().sample_tokens(grammar_output)
+
+    def start_meter(self, mode: str) -> None:
+        """`mode` is "count" or "time"."""
+        self._turn_meter = TurnMeter(
+            mode == "count", self.parallel_config.world_size == 1
+        )
+        if (
+            mode == "time"
+        ):  # The one large piece of device work that stock runs eagerly.
+            state = self.model_runner.model_state
+            timed = meter.device_work()(state.compute_sample_logits)
+            shims.replace(state, compute_sample_logits=timed)
+
+    def stop_meter(self) -> dict[str, float]:
+        assert self._turn_meter is not None
+        vars(self.model_runner.model_state).pop("compute_sample_logits", None)
+        totals, self._turn_meter = self._turn_meter.totals, None
+        return dataclasses.asdict(totals)

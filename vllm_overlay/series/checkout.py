@@ -40,7 +40,9 @@ def borrow_wheel_files(destination: Path, pin: Pin) -> bool:
         return False
     if wheel.version.partition("+")[0] != pin.version:
         return False
-    tracked = set(git(destination, "ls-tree", "-rz", "--name-only", BASE_REF).split("\0"))
+    tracked = set(
+        git(destination, "ls-tree", "-rz", "--name-only", BASE_REF).split("\0")
+    )
     excluded = []
     for file in wheel.files or ():
         if file.parts[0] != "vllm" or file.suffix == ".pyc" or str(file) in tracked:
@@ -129,7 +131,9 @@ def _commit_series(repository: Path, series: Series) -> None:
     """Commit in a scratch work tree, so that a bad patch leaves the real one alone."""
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        git(repository, "worktree", "add", "--detach", "--no-checkout", folder, BASE_REF)
+        git(
+            repository, "worktree", "add", "--detach", "--no-checkout", folder, BASE_REF
+        )
         try:
             git(scratch, "read-tree", "HEAD")  # `am` checks out the files it needs.
             for text in series.texts.values():

@@ -9,11 +9,7 @@ from vllm_overlay.series.git import BASE_REF, SAVED_REF, git, require_checkout
 from vllm_overlay.series.patches import parse_series, read_pin
 
 # Everything that git's version or a repository's settings could vary is spelled out.
-_FORMAT = (
-    "--quiet --zero-commit --no-signature --no-numbered --no-stat --full-index "
-    "--no-renames --unified=3 --diff-algorithm=myers --indent-heuristic "
-    "--src-prefix=a/ --dst-prefix=b/ --subject-prefix=PATCH --suffix=.patch"
-).split()
+_FORMAT = ["--quiet", "--zero-commit", "--no-signature", "--no-numbered", "--no-stat", "--full-index", "--no-renames", "--unified=3", "--diff-algorithm=myers", "--indent-heuristic", "--src-prefix=a/", "--dst-prefix=b/", "--subject-prefix=PATCH", "--suffix=.patch"]
 
 
 def export_series(checkout: Path, directory: Path) -> list[str]:
@@ -36,6 +32,6 @@ def export_series(checkout: Path, directory: Path) -> list[str]:
     writes.append((directory / "series", "".join(f"{n}\n" for n in texts).encode()))
     with locked(directory):
         dropped = [p for p in directory.glob("[0-9]*.patch") if p.name not in texts]
-        replace_files(writes + [(path, None) for path in dropped])
+        replace_files(directory, writes + [(path, None) for path in dropped])
     git(checkout, "update-ref", SAVED_REF, "HEAD")
     return list(texts)

@@ -1,10 +1,11 @@
 """Replaces a set of files so that each is always whole."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 Write = tuple[Path, bytes | None]  # None deletes the file.
@@ -21,41 +22,37 @@ def locked(directory: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def replace_files(writes: Sequence[Write]) -> None:
+def replace_files(root: Path, writes: Sequence[Write]) -> None:
     """Write every new file in full, and only then rename them into place, in order.
 
     A full disk or a read-only folder therefore changes nothing. Nothing is written in
     place, because uv hard-links site-packages to a cache that other environments share.
+    Hold the lock on `root`.
     """
-    staged = [_staging_path(path, index) for index, (path, _) in enumerate(writes)]
+    staging = root / ".vllm-overlay-staging"
+    shutil.rmtree(staging, ignore_errors=True)  # Left by a killed run.
+    if not writes:
+        return
+    staging.mkdir()
     try:
-        for (path, content), temporary in zip(writes, staged):
+        for index, (path, content) in enumerate(writes):
             path.parent.mkdir(parents=True, exist_ok=True)
-            # Staged for a deletion too, to prove that the folder is writable.
-            with temporary.open("wb") as file:
+            if not os.access(path.parent, os.W_OK):
+                raise PermissionError(errno.EACCES, f"{path.parent} is read-only")
+            with (staging / str(index)).open("wb") as file:
                 file.write(content or b"")
                 file.flush()
                 os.fsync(file.fileno())
             if path.exists():
-                shutil.copymode(path, temporary)
-        for (path, content), temporary in zip(writes, staged):
+                shutil.copymode(path, file.name)
+        for index, (path, content) in enumerate(writes):
             # Python would trust bytecode whose source has the same size and second.
             for bytecode in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
-                bytecode.unlink()
+                with contextlib.suppress(PermissionError):
+                    bytecode.unlink()
             if content is None:
                 path.unlink(missing_ok=True)
             else:
-                temporary.replace(path)
+                (staging / str(index)).replace(path)
     finally:
-        remove_staged(path for path, _ in writes)
-
-
-def remove_staged(paths: Iterable[Path]) -> None:
-    """Delete what was staged for these paths, by this run or by a killed one."""
-    for path in paths:
-        for leftover in path.parent.glob(_staging_path(path, "*").name):
-            leftover.unlink()
-
-
-def _staging_path(path: Path, index: int | str) -> Path:
-    return path.with_name(f".{path.name}.{index}.overlay-staged")
+        shutil.rmtree(staging)

@@ -9,7 +9,7 @@ import errno
 from collections.abc import Iterator
 
 from vllm_overlay.errors import OverlayError
-from vllm_overlay.series.files import Write, locked, remove_staged, replace_files
+from vllm_overlay.series.files import Write, locked, replace_files
 from vllm_overlay.series.patches import Series, blob_hash
 from vllm_overlay.series.record import (
     RECORD_NAME,
@@ -96,8 +96,7 @@ def _move_to(
         writes += [(target.root / name, wanted[name]) for name in changed]
     if changed or record != target.read(RECORD_NAME):
         writes.append((record_path, record))
-    remove_staged([record_path, *(target.root / name for name in wanted)])
-    replace_files(writes)
+    replace_files(target.root, writes)
 
     if wrong := [name for name in changed if target.read(name) != wanted[name]]:
         raise OverlayError(

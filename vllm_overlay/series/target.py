@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_overlay.errors import OverlayError
-from vllm_overlay.series.patches import Series, blob_hash
+from vllm_overlay.series.patches import (
+    Series,
+    blob_hash,
+    bundled_directory,
+    read_series,
+)
 from vllm_overlay.series.record import read_record
 
 
@@ -92,3 +97,18 @@ def read_status(target: Target, series: Series | None) -> Status:
     if State.MODIFIED in states:
         return Status(State.MODIFIED, files)
     return Status(states.pop() if len(states) == 1 else State.OUTDATED, files)
+
+
+def why_unpatched() -> str | None:
+    """Why the vLLM that this Python imports cannot run the overlay, if it cannot."""
+    try:
+        series = read_series(bundled_directory())
+        target = find_target(None, series.pin.version)
+        require_pinned_version(target, series)
+        status = read_status(target, series)
+    except OverlayError as error:
+        return f"{error} Then run `vllm-overlay apply`."
+    # Edits on top of the patches are allowed: that is how new patches are written.
+    if status.names(State.CLEAN, State.OUTDATED) or not status.names(State.APPLIED):
+        return "this vLLM lacks its patches. Run `vllm-overlay apply`."
+    return None

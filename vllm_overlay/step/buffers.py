@@ -31,7 +31,9 @@ class BurstResults(NamedTuple):
         return self.packed[:, :, 1]
 
     @property
-    def logprob_token_ids(self) -> np.ndarray:  # [num_rows, num_steps, num_logprobs + 1]
+    def logprob_token_ids(
+        self,
+    ) -> np.ndarray:  # [num_rows, num_steps, num_logprobs + 1]
         return self.packed[:, :, 2::2]
 
     @property
@@ -65,7 +67,9 @@ class BurstBuffers:
         plan[2, :num_rows] = np.arange(num_rows)
         async_tensor_h2d(plan, out=self._plan)
 
-    def download(self, num_rows: int, num_steps: int, num_logprobs: int) -> BurstResults:
+    def download(
+        self, num_rows: int, num_steps: int, num_logprobs: int
+    ) -> BurstResults:
         """Copies on the current stream, so the next burst cannot overwrite the source."""
         wanted = self.results[:num_steps, :num_rows, : _result_width(num_logprobs)]
         return BurstResults(async_copy_to_np(wanted.transpose(0, 1).contiguous()))

@@ -48,7 +48,9 @@ class DecodeStep:
 
     # Replay
 
-    def run(self, idx_mapping_np: np.ndarray, kind: SamplerKind, num_steps: int) -> None:
+    def run(
+        self, idx_mapping_np: np.ndarray, kind: SamplerKind, num_steps: int
+    ) -> None:
         shape = self.stage(idx_mapping_np)
         prepare_graph = self.prepare_graph(shape)
         sample_graph = self.sample_graph(kind, len(idx_mapping_np))
@@ -97,7 +99,9 @@ class DecodeStep:
         if kind.processing == Processing.ALL or kind.num_logprobs != NO_LOGPROBS:
             sizes = _thinned(sizes)
         self._warm_up(functools.partial(self._sample, kind, sizes[0]))
-        for size in reversed(sizes):  # The smaller graphs reuse the largest one's memory.
+        for size in reversed(
+            sizes
+        ):  # The smaller graphs reuse the largest one's memory.
             graph = self._capture(functools.partial(self._sample, kind, size))
             self._sample_graphs[kind, size] = graph
         self.sample_sizes[kind] = sizes
@@ -126,8 +130,13 @@ class DecodeStep:
     def _prepare(self, batch: InputBatch) -> None:
         runner, buffers, state = self.runner, self.buffers, self.runner.model_state
         assert isinstance(state, DefaultModelState)
-        num_rows, num_tokens = batch.num_reqs_after_padding, batch.num_tokens_after_padding
-        begin_step(buffers, self.slots.gpu, runner.req_states, runner.input_buffers, num_tokens)
+        num_rows, num_tokens = (
+            batch.num_reqs_after_padding,
+            batch.num_tokens_after_padding,
+        )
+        begin_step(
+            buffers, self.slots.gpu, runner.req_states, runner.input_buffers, num_tokens
+        )
         slot_mappings = runner.block_tables.compute_slot_mappings(
             buffers.live_idx_mapping[:num_rows],
             batch.query_start_loc,
@@ -147,7 +156,9 @@ class DecodeStep:
             state.dummy_inputs_embeds(num_tokens, batch.input_ids)  # Embeds these ids.
         if state.rope_state is not None:
             delta = self.slots.gpu.mrope_delta[buffers.idx_mapping[:num_rows]]
-            state.rope_state.get_positions(num_rows).copy_(batch.positions[:num_rows] + delta)
+            state.rope_state.get_positions(num_rows).copy_(
+                batch.positions[:num_rows] + delta
+            )
 
     def _sample(self, kind: SamplerKind, num_rows: int) -> None:
         runner, buffers = self.runner, self.buffers

@@ -22,7 +22,10 @@ Needs = SamplerKind | str  # the least sampler that serves a request, or why non
 
 _WORKERS = ("vllm.v1.worker.gpu_worker.Worker", "vllm_overlay.host.worker.HostWorker")
 # Their metadata is built from device state alone, so a graph can rebuild it.
-_ATTENTION_BUILDERS = ("FlashAttentionMetadataBuilder", "TritonAttentionMetadataBuilder")
+_ATTENTION_BUILDERS = (
+    "FlashAttentionMetadataBuilder",
+    "TritonAttentionMetadataBuilder",
+)
 # They allocate by length alone, so slots for later steps can be reserved.
 _KV_MANAGERS = ("FullAttentionManager", "SlidingWindowManager")
 
@@ -65,13 +68,15 @@ def why_config_is_stock(config: "VllmConfig") -> str | None:
     model, parallel = config.model_config, config.parallel_config
     observability = config.observability_config
     return _first_unmet(
-        platform=current_platform.is_cuda() or current_platform.get_device_name() == "host",
+        platform=current_platform.is_cuda()
+        or current_platform.get_device_name() == "host",
         not_generative=model.runner_type == "generate"
         and not (model.is_diffusion or config.is_mm_encoder_only),
         model_type=config.engram_config is None,
         speculation=config.speculative_config is None,
         lora=config.lora_config is None,
-        connector=config.kv_transfer_config is None and config.ec_transfer_config is None,
+        connector=config.kv_transfer_config is None
+        and config.ec_transfer_config is None,
         pipeline_parallel=parallel.pipeline_parallel_size == 1,
         data_parallel=parallel.data_parallel_size == 1 or not model.is_moe,
         context_parallel=parallel.decode_context_parallel_size == 1
@@ -151,7 +156,9 @@ def needs_of(request: "Request") -> Needs:
         processing = Processing.TOP_K_TOP_P
     else:
         processing = Processing.TEMPERATURE
-    return SamplerKind(processing, NO_LOGPROBS if params.logprobs is None else params.logprobs)
+    return SamplerKind(
+        processing, NO_LOGPROBS if params.logprobs is None else params.logprobs
+    )
 
 
 def choose_sampler(

@@ -44,20 +44,28 @@ def _begin_step_kernel(
     # A parked row samples nothing, so what parked it holds in every later step.
     token = tl.load(last_sampled_tokens_ptr + slot)
     parking_ids = tl.load(
-        parking_ids_ptr + slot[:, None] * NUM_PARKING_IDS + tl.arange(0, NUM_PARKING_IDS)[None, :]
+        parking_ids_ptr
+        + slot[:, None] * NUM_PARKING_IDS
+        + tl.arange(0, NUM_PARKING_IDS)[None, :]
     )
     has_stopped = tl.max((parking_ids == token[:, None]).to(tl.int32), axis=1) > 0
     has_room = tl.load(total_len_ptr + slot) < tl.load(max_len_ptr + slot)
     is_live = is_real & has_room & ~has_stopped
-    tl.store(live_idx_mapping_ptr + row, tl.where(is_live, slot, -1), mask=row < max_num_reqs)
+    tl.store(
+        live_idx_mapping_ptr + row, tl.where(is_live, slot, -1), mask=row < max_num_reqs
+    )
 
     # A parked row attends to one token. That is cheap, and keeps its logits finite.
     position = tl.where(is_live, tl.load(num_computed_tokens_ptr + slot), 0)
     tl.store(input_ids_ptr + row, token, mask=is_real)
     tl.store(positions_ptr + row, position, mask=is_real)
     tl.store(is_padding_ptr + row, ~is_real, mask=row < num_tokens)
-    tl.store(seq_lens_ptr + row, tl.where(is_real, position + 1, 0), mask=row < max_num_reqs)
-    tl.store(query_start_loc_ptr + row, tl.minimum(row, num_rows), mask=row <= max_num_reqs)
+    tl.store(
+        seq_lens_ptr + row, tl.where(is_real, position + 1, 0), mask=row < max_num_reqs
+    )
+    tl.store(
+        query_start_loc_ptr + row, tl.minimum(row, num_rows), mask=row <= max_num_reqs
+    )
 
 
 def begin_step(
@@ -110,8 +118,12 @@ def _record_step_kernel(
     row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     in_batch = row < num_rows
     is_live = tl.load(live_idx_mapping_ptr + row, mask=in_batch, other=-1) >= 0
-    result_ptr = results_ptr + tl.load(step_ptr) * results_step_stride + row * results_row_stride
-    tl.store(result_ptr, tl.load(sampled_ptr + row, mask=is_live, other=-1), mask=in_batch)
+    result_ptr = (
+        results_ptr + tl.load(step_ptr) * results_step_stride + row * results_row_stride
+    )
+    tl.store(
+        result_ptr, tl.load(sampled_ptr + row, mask=is_live, other=-1), mask=in_batch
+    )
 
     if WIDTH > 0:
         tl.store(result_ptr + 1, tl.load(ranks_ptr + row, mask=is_live), mask=is_live)

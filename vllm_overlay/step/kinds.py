@@ -22,7 +22,10 @@ class SamplerKind(NamedTuple):
     num_logprobs: int
 
     def covers(self, other: "SamplerKind") -> bool:
-        return self.processing >= other.processing and self.num_logprobs >= other.num_logprobs
+        return (
+            self.processing >= other.processing
+            and self.num_logprobs >= other.num_logprobs
+        )
 
     def __str__(self) -> str:
         logprobs = f"+logprobs{self.num_logprobs}" * (self.num_logprobs != NO_LOGPROBS)

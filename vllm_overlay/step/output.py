@@ -58,7 +58,9 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
             req_ids=req_ids,
             sampled_token_ids=sampled,
             logprobs=_flattened(logprobs, starts) if logprobs else None,
-            step_seconds=self.started.elapsed_time(self.finished) / 1000 / burst.num_steps,
+            step_seconds=self.started.elapsed_time(self.finished)
+            / 1000
+            / burst.num_steps,
             worker_seconds=self.worker_seconds,
         )
 
@@ -67,7 +69,9 @@ def _with_first_step(
     first: ModelRunnerOutput, rows: list[int], later: list[np.ndarray]
 ) -> list[np.ndarray]:
     assert first.logprobs is not None
-    width = later[0].shape[2]  # An unfinished prompt may have made the first step wider.
+    width = later[0].shape[
+        2
+    ]  # An unfinished prompt may have made the first step wider.
     ids, values, ranks, _ = first.logprobs
     columns = ids[rows, None, :width], values[rows, None, :width], ranks[rows, None]
     return [np.concatenate(pair, axis=1) for pair in zip(columns, later)]

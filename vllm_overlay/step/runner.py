@@ -43,7 +43,9 @@ class BurstRunner(GPUModelRunner):
     # A turn: the engine calls these two, one straight after the other.
 
     @torch.inference_mode()
-    def execute_model(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+    def execute_model(
+        self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
+    ) -> Any:
         self._turn_start = time.perf_counter()
         if not isinstance(scheduler_output, Turn):
             return super().execute_model(scheduler_output, *args, **kwargs)
@@ -88,11 +90,21 @@ class BurstRunner(GPUModelRunner):
         started = torch.cuda.Event(enable_timing=True)
         finished = torch.cuda.Event(enable_timing=True, blocking=True)
         started.record(self.main_stream)
-        self.decode_step.run(np.fromiter(slots, np.intp, num_rows), burst.sampler, burst.num_steps)
-        results = self.decode_step.buffers.download(num_rows, burst.num_steps, burst.num_logprobs)
+        self.decode_step.run(
+            np.fromiter(slots, np.intp, num_rows), burst.sampler, burst.num_steps
+        )
+        results = self.decode_step.buffers.download(
+            num_rows, burst.num_steps, burst.num_logprobs
+        )
         finished.record(self.main_stream)
         return AsyncTurnOutput(
-            burst, results, started, finished, self._launch_time.seconds, prompt_step, sent_early
+            burst,
+            results,
+            started,
+            finished,
+            self._launch_time.seconds,
+            prompt_step,
+            sent_early,
         )
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
@@ -126,7 +138,9 @@ class BurstRunner(GPUModelRunner):
         if not step.shapes:
             return Capabilities(why_none="no_full_graphs")
         limit = self.model_config.max_logprobs
-        wanted = all_kinds(self.vocab_size if limit < 0 else min(limit, self.vocab_size))
+        wanted = all_kinds(
+            self.vocab_size if limit < 0 else min(limit, self.vocab_size)
+        )
         with (
             freeze_gc_for_cudagraph_capture(),
             graph_capture(self.device, step.manager.capture_stream),
@@ -154,7 +168,9 @@ def _succeeds(graph_name: object, action: Callable[..., None], *args: Any) -> bo
     except Exception as error:
         message = f"vllm-overlay: the graph for {graph_name} failed its self-check"
         if read_settings().strict:
-            raise OverlayError(f"{message}, and VLLM_OVERLAY=strict: {error}") from error
+            raise OverlayError(
+                f"{message}, and VLLM_OVERLAY=strict: {error}"
+            ) from error
         logger.exception("%s. vLLM's own path takes its place.", message)
         return False
     return True

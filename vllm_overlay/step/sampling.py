@@ -40,7 +40,9 @@ def sample(
     is_fused = kind.processing == Processing.TEMPERATURE and not scores_processed
     logits = raw_logits
     if not is_fused:
-        logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        logits = logits.to(
+            torch.float32, copy=True, memory_format=torch.contiguous_format
+        )
         if kind.processing == Processing.ALL:
             _apply_processors(runner, slots, buffers, logits, positions)
         apply_temperature(logits, idx_mapping, slots.temperature)
@@ -49,8 +51,12 @@ def sample(
     if kind.processing >= Processing.TOP_K_TOP_P:
         if topk_topp_triton.is_supported(vocab_size):
             # A larger batch would move the workspace from under the graph.
-            topk_topp_triton.reserve_workspace(logits.device, runner.max_num_reqs, vocab_size)
-        logits = apply_top_k_top_p(logits, slots.top_k[idx_mapping], slots.top_p[idx_mapping])
+            topk_topp_triton.reserve_workspace(
+                logits.device, runner.max_num_reqs, vocab_size
+            )
+        logits = apply_top_k_top_p(
+            logits, slots.top_k[idx_mapping], slots.top_p[idx_mapping]
+        )
 
     sampled = gumbel_sample(
         logits,

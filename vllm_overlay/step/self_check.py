@@ -41,7 +41,9 @@ class MismatchError(RuntimeError):
 def check_prepare(step: DecodeStep) -> None:
     runner = step.runner
     num_rows = min(3, len(step.shapes))  # Three leaves a row of padding.
-    with _dummy_batch(step, num_rows, SamplerKind(Processing.TEMPERATURE, NO_LOGPROBS)) as batch:
+    with _dummy_batch(
+        step, num_rows, SamplerKind(Processing.TEMPERATURE, NO_LOGPROBS)
+    ) as batch:
         block_tables, slot_mappings = runner.prepare_attn(batch)
         inputs = {
             "input_ids": batch.input_ids[:num_rows],
@@ -52,10 +54,14 @@ def check_prepare(step: DecodeStep) -> None:
             **{f"block table {i}": table[:, 0] for i, table in enumerate(block_tables)},
         }
         if runner.uses_inputs_embeds:
-            embeds = runner.model_state.prepare_inputs_embeds({}, batch, runner.req_states)
+            embeds = runner.model_state.prepare_inputs_embeds(
+                {}, batch, runner.req_states
+            )
             assert embeds is not None
             inputs["inputs_embeds"] = embeds[:num_rows]
-        for name, value in runner.model_state.prepare_inputs(batch, runner.req_states).items():
+        for name, value in runner.model_state.prepare_inputs(
+            batch, runner.req_states
+        ).items():
             inputs[f"the model's {name}"] = value[..., :num_rows]
 
         expected = {name: tensor.clone() for name, tensor in inputs.items()}
@@ -83,8 +89,14 @@ def check_sampling(step: DecodeStep, kind: SamplerKind) -> None:
 
         states, tokens = runner.req_states, expected.sampled_token_ids
         _compare("token ids", results.token_ids, tokens)
-        _compare("the next input", states.last_sampled_tokens[batch.idx_mapping], tokens)
-        _compare("the next position", states.num_computed_tokens.gpu[batch.idx_mapping], batch.seq_lens[:num_rows])
+        _compare(
+            "the next input", states.last_sampled_tokens[batch.idx_mapping], tokens
+        )
+        _compare(
+            "the next position",
+            states.num_computed_tokens.gpu[batch.idx_mapping],
+            batch.seq_lens[:num_rows],
+        )
         if (logprobs := expected.logprobs_tensors) is not None:
             _compare("logprobs", results.logprobs[:, 0], logprobs.logprobs)
             _compare("ranks", results.ranks[:, 0], logprobs.selected_token_ranks)
@@ -98,7 +110,9 @@ def _compare(name: str, found: Any, expected: torch.Tensor) -> None:
 
 
 @contextlib.contextmanager
-def _dummy_batch(step: DecodeStep, num_rows: int, kind: SamplerKind) -> Iterator[InputBatch]:
+def _dummy_batch(
+    step: DecodeStep, num_rows: int, kind: SamplerKind
+) -> Iterator[InputBatch]:
     """Requests that have each sampled one token, prepared by vLLM for their next step."""
     runner = step.runner
     output = SchedulerOutput.make_empty()
@@ -113,7 +127,9 @@ def _dummy_batch(step: DecodeStep, num_rows: int, kind: SamplerKind) -> Iterator
         request = Request(f"_overlay_check_{row}", prompt, params, None)
         request.num_computed_tokens = len(prompt)
         block_ids = tuple([row + 1] for _ in runner.kv_cache_config.kv_cache_groups)
-        output.scheduled_new_reqs.append(NewRequestData.from_request(request, block_ids, prompt))
+        output.scheduled_new_reqs.append(
+            NewRequestData.from_request(request, block_ids, prompt)
+        )
         output.num_scheduled_tokens[request.request_id] = 1
     try:
         runner.execute_model(output)  # With no token total yet, this only admits them.

@@ -87,7 +87,9 @@ class SlotTable:
         )
         # Aligned, because Triton compiles a kernel anew for an unaligned pointer.
         starts = np.cumsum([0, *(round_up(column.nbytes, 16) for column in self._np)])
-        self._spans = [slice(i, i + column.nbytes) for i, column in zip(starts, self._np)]
+        self._spans = [
+            slice(i, i + column.nbytes) for i, column in zip(starts, self._np)
+        ]
         self._buffer = torch.zeros(starts[-1], dtype=torch.uint8, device=runner.device)
         self.gpu: Columns[torch.Tensor] = Columns._make(
             self._buffer[span].view(torch.from_numpy(column).dtype).view(column.shape)

@@ -53,23 +53,31 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         output = super().schedule(throttle_prefills)
         if output.total_num_scheduled_tokens:
             prompt_ids = [new.req_id for new in output.scheduled_new_reqs]
-            prompt_ids += [id_ for id_ in mid_prompt if id_ in output.num_scheduled_tokens]
+            prompt_ids += [
+                id_ for id_ in mid_prompt if id_ in output.num_scheduled_tokens
+            ]
             output = self._plan_turn(output, prompt_ids)
             if self._busy_since is not None:
                 self._engine_time.add(time.perf_counter() - self._busy_since)
         self._busy_since = None
         return output
 
-    def _plan_turn(self, first: SchedulerOutput, prompt_ids: list[str]) -> SchedulerOutput:
+    def _plan_turn(
+        self, first: SchedulerOutput, prompt_ids: list[str]
+    ) -> SchedulerOutput:
         """Extend the step that vLLM scheduled. `prompt_ids` have prompt tokens in it."""
         scheduled = map(self.requests.__getitem__, first.num_scheduled_tokens)
         rows = [request for request in scheduled if not request.is_prefill_chunk]
         req_ids = [request.request_id for request in rows]
         needs = set(map(self._needs.__getitem__, req_ids))
-        choice = choose_sampler(needs, len(rows), self._capabilities) if rows else "prompt"
+        choice = (
+            choose_sampler(needs, len(rows), self._capabilities) if rows else "prompt"
+        )
         if isinstance(choice, str):
             if rows:
-                logger.info_once("vllm-overlay: some steps run on vLLM's own path: %s.", choice)
+                logger.info_once(
+                    "vllm-overlay: some steps run on vLLM's own path: %s.", choice
+                )
             self.count_turn(0, choice)
             return first
 
@@ -98,7 +106,9 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         if self._fixed_steps is not None:
             return self._fixed_steps
         if self._inflight_prefills:
-            return 1  # Decoding beside the prompt's next chunk costs the device nothing.
+            return (
+                1  # Decoding beside the prompt's next chunk costs the device nothing.
+            )
         return choose_num_steps(
             self._step_seconds, self._engine_time.seconds, self._worker_seconds
         )
@@ -145,7 +155,9 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
             if more:
                 cached.new_block_ids[index] = _joined(cached.new_block_ids[index], more)
         if to_zero := self._get_new_block_ids_to_zero():
-            output.new_block_ids_to_zero = (output.new_block_ids_to_zero or []) + to_zero
+            output.new_block_ids_to_zero = (
+                output.new_block_ids_to_zero or []
+            ) + to_zero
 
     def _send_first_tokens_early(self, turn: Turn, prompt_ids: list[str]) -> None:
         early = {
@@ -171,7 +183,9 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         start = time.perf_counter()
         if isinstance(scheduler_output, Turn):
             # vLLM drains in-flight and stale tokens by this, so it must count all steps.
-            scheduler_output.num_scheduled_tokens = scheduler_output.num_tokens_to_settle
+            scheduler_output.num_scheduled_tokens = (
+                scheduler_output.num_tokens_to_settle
+            )
         if isinstance(model_runner_output, TurnOutput):
             self._step_seconds = model_runner_output.step_seconds
             self._worker_seconds = model_runner_output.worker_seconds

@@ -1,0 +1,123 @@
+import json
+
+import pytest
+
+from tests.conftest import HAS_GPU
+from vllm_overlay.bench.gpu_probe import covered_length
+from vllm_overlay.bench.report import print_report
+from vllm_overlay.bench.run import _without_secrets
+from vllm_overlay.bench.workloads import Workload
+from vllm_overlay.cli import main
+
+SMALL = [
+    "--max-model-len=512",
+    "--kv-cache-memory-bytes=64M",
+    "--gpu-memory-utilization=0.1",
+]
+
+
+def bench(models, tmp_path, workloads):
+    path = tmp_path / "results.json"
+    options = [
+        "--workloads",
+        workloads,
+        "--json",
+        str(path),
+        "--max-num-seqs",
+        "8",
+        *SMALL,
+    ]
+    assert main(["bench", models("dense"), *options]) == 0
+    return json.loads(path.read_text())["servers"]
+
+
+@pytest.mark.skipif(HAS_GPU, reason="set VLLM_OVERLAY_DEVICE=host to run it")
+def test_a_decode_step_takes_at_most_five_launches_and_no_wait(
+    models, tmp_path, capsys
+):
+    servers = bench(models, tmp_path, "greedy:6,chat:2")
+    for workload in "greedy:6", "chat:2":
+        stock, overlay = (
+            server["workloads"][workload]["counts"] for server in servers.values()
+        )
+        assert overlay["steps"] > 3 * overlay["turns"]
+        assert overlay["launches"] <= 5 * overlay["steps"]
+        assert overlay["waits"] == 0
+        assert stock["launches"] > 15 * stock["steps"]
+    table = capsys.readouterr().out
+    assert "launches/step" in table
+    assert "tokens/s" not in table
+
+
+@pytest.mark.cuda
+def test_all_three_servers_make_the_same_number_of_tokens(models, tmp_path):
+    servers = bench(models, tmp_path, "greedy:4")
+    assert list(servers) == ["stock", "tuned", "overlay"]
+    for server in servers.values():
+        row = server["workloads"]["greedy:4"]
+        assert [run["tokens"] for run in row["runs"]] == [4 * 256] * 3
+        assert row["gpu_seconds_per_token"] > 0
+
+
+def test_format_1_results_print_ratios_against_the_better_stock(capsys):
+    def server(*seconds, load=0.1):
+        run = dict(
+            tokens=1000, first_token_ms=20, gap_ms=2, gap_p99_ms=3, client_load=load
+        )
+        row = {
+            "runs": [run | {"seconds": s} for s in seconds],
+            "gpu_seconds_per_token": 9e-4,
+        }
+        return {"startup_seconds": 1, "workloads": {"greedy:1": row}}
+
+    servers = {
+        "stock": server(2, 3, 4),
+        "tuned": server(5, 5, 5),
+        "overlay": server(1, 1, 1, load=0.9),
+    }
+    versions = {"vllm": "0.36.0"}
+    print_report(
+        dict(
+            format=1, model="[red]m", device="H100", versions=versions, servers=servers
+        )
+    )
+    output = capsys.readouterr().out
+    (row,) = [line for line in output.splitlines() if "1,000" in line]
+    assert row.count("3.00x (2.00-4.00)") == 2
+    assert "90%" in row
+    assert "[red]m on H100" in output
+    assert "overlay: the client was near its limit" in output
+
+
+def test_agent_requests_share_only_their_prefix():
+    first, second = (Workload.parse("agent:2").requests(seed) for seed in range(2))
+    prompts = [tuple(body["prompt"]) for body in first + second]
+    assert len(set(prompts)) == len(prompts) == 24
+    assert len({prompt[:1024] for prompt in prompts}) == 1
+    assert first == Workload.parse("agent:2").requests(0)
+
+
+def test_overlapping_kernels_count_once():
+    assert covered_length([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7
+
+
+def test_a_token_is_not_saved():
+    assert _without_secrets(["--hf-token", "a", "-tp", "2", "--hf_token=b"]) == [
+        "-tp",
+        "2",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--workloads", "greedy"], "Write NAME:N"),
+        (["--workloads", "fast:3"], "greedy, chat, agent, json"),
+        (["--repeats", "0"], "at least 1"),
+        (["--port=80"], "leave out --port"),
+        (["--json", "/no/such/folder/results.json"], "folder that exists"),
+    ],
+)
+def test_bad_options_fail_before_any_server_starts(capsys, options, message):
+    assert main(["bench", "no-model", *options]) == 2
+    assert message in capsys.readouterr().err

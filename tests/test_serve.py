@@ -1,0 +1,183 @@
+"""A real `vllm serve`, as clients see it."""
+
+import json
+import time
+import urllib.request
+
+import pytest
+import torch
+import transformers
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.engine import Job, count_samples
+from vllm_overlay.bench.server import serve
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FOUR_STEPS = {"VLLM_OVERLAY_STEPS": "4", "VLLM_MAX_NUM_BAD_WORDS": "6"}
+SMALL = [
+    "--max-model-len=128",
+    "--kv-cache-memory-bytes=64M",
+    "--gpu-memory-utilization=0.1",
+]
+PROMPT = [5, 6, 7, 8]
+SAMPLING = dict(temperature=1.5, seed=11, max_tokens=22, ignore_eos=True)
+
+
+def counts(server):
+    return count_samples(text_string_to_metric_families(server.request("/metrics")))
+
+
+def post(server, path, **body):
+    return json.loads(server.request(path, body))
+
+
+def events(server, path, **body):
+    lines = server.request(path, body | {"stream": True}).splitlines()
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+
+def test_a_real_models_greedy_output_equals_transformers():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    messages = [{"role": "user", "content": "Why is the sky blue?"}]
+    flags = [*SMALL, "--max-num-seqs=1", "--dtype=float32"]
+    with serve(SMOLLM, flags, FOUR_STEPS) as server:
+        body = dict(
+            messages=messages, temperature=0, max_tokens=40, return_token_ids=True
+        )
+        reply = post(server, "/v1/chat/completions", **body)
+        found = counts(server)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        SMOLLM, dtype=torch.float32
+    )
+    prompt = torch.tensor([reply["prompt_token_ids"]])
+    expected = model.generate(prompt, max_new_tokens=40, do_sample=False)[
+        0, prompt.shape[1] :
+    ]
+    assert reply["choices"][0]["token_ids"] == expected.tolist()
+    assert reply["choices"][0]["message"]["content"] == tokenizer.decode(expected, True)
+    steps = found["graph"] + found["stock:prompt"]
+    assert steps / found["turns"] > 3
+    assert found["graph"] / steps > 0.9
+
+
+@pytest.fixture(scope="module")
+def server(models):
+    flags = [
+        *SMALL,
+        "--max-num-seqs=4",
+        "--enable-auto-tool-choice",
+        "--tool-call-parser=pythonic",
+    ]
+    with serve(
+        models("dense"), [*flags, "--fail-on-environ-validation"], FOUR_STEPS
+    ) as running:
+        yield running
+
+
+def test_one_line_says_what_is_on(server):
+    lines = [
+        line
+        for line in server.log.read_text().splitlines()
+        if "vllm-overlay is" in line
+    ]
+    assert len(lines) == 1
+    assert (
+        "is on: graphed decode steps for up to 4 requests, 4 steps a turn." in lines[0]
+    )
+
+
+def test_completions_equal_stock_streaming_or_not(server, stock):
+    text = stock.run([Job(PROMPT, SAMPLING)]).completions[0, 0].text
+    params = SAMPLING | dict(
+        n=2, logprobs=2, stop=[c for c in text[12:] if c.isalpha()][:1]
+    )
+    expected = stock.run([Job(PROMPT, params)]).completions
+    total = sum(len(completion.token_ids) for completion in expected.values())
+    before = counts(server)
+
+    body = params | dict(prompt=PROMPT, return_token_ids=True)
+    whole = post(server, "/v1/completions", **body)
+    *chunks, last = events(
+        server, "/v1/completions", **body, stream_options={"include_usage": True}
+    )
+    streamed = [choice for chunk in chunks for choice in chunk["choices"]]
+    for choices in whole["choices"], streamed:
+        for index in range(2):
+            parts, wanted = (
+                [c for c in choices if c["index"] == index],
+                expected[0, index],
+            )
+            assert [t for part in parts for t in part["token_ids"]] == wanted.token_ids
+            assert "".join(part["text"] for part in parts) == wanted.text
+            assert (
+                parts[-1]["finish_reason"],
+                parts[-1]["stop_reason"],
+            ) == wanted.finish
+            assert sum(len(p["logprobs"]["token_logprobs"]) for p in parts) == len(
+                wanted.token_ids
+            )
+    assert (
+        whole["usage"]["completion_tokens"]
+        == last["usage"]["completion_tokens"]
+        == total
+    )
+    grown = counts(server) - before
+    assert (grown["tokens"], grown["graph"] > 0) == (2 * total, True)
+
+
+def test_parsers_get_one_token_at_a_time_from_bursts(server):
+    words = dict(logit_bias=dict.fromkeys(range(300, 320), 50))  # Each is two letters.
+    messages = [{"role": "user", "content": "hi"}]
+    before = counts(server)
+    chat = events(
+        server,
+        "/v1/chat/completions",
+        **SAMPLING
+        | words
+        | dict(messages=messages, return_token_ids=True, logprobs=True),
+    )
+    choices = [event["choices"][0] for event in chat[1:]]
+    sizes = {
+        (len(c["token_ids"]), len(c["delta"]["content"]), len(c["logprobs"]["content"]))
+        for c in choices
+    }
+    assert (len(choices), sizes) == (SAMPLING["max_tokens"], {(1, 2, 1)})
+
+    responses = events(
+        server, "/v1/responses", input="hi", max_output_tokens=22, temperature=0
+    )
+    deltas = [
+        event["delta"]
+        for event in responses
+        if event["type"] == "response.output_text.delta"
+    ]
+    final = responses[-1]["response"]
+    assert "".join(deltas) == final["output"][0]["content"][0]["text"]
+    assert len(deltas) > final["usage"]["output_tokens"] / 2
+    assert (counts(server) - before)["graph"] > 2 * (counts(server) - before)["turns"]
+
+
+def test_a_disconnect_frees_the_request(server):
+    body = json.dumps(
+        SAMPLING | dict(prompt=PROMPT, max_tokens=120, stream=True)
+    ).encode()
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"{server.url}/v1/completions", body, headers)
+    with urllib.request.urlopen(request) as response:
+        assert response.readline().startswith(b"data:")
+    for _ in range(600):
+        families = text_string_to_metric_families(server.request("/metrics"))
+        gauges = {
+            family.name: family.samples[0].value
+            for family in families
+            if family.samples
+        }
+        if (
+            gauges["vllm:num_requests_running"]
+            == gauges["vllm:kv_cache_usage_perc"]
+            == 0
+        ):
+            return
+        time.sleep(0.1)
+    pytest.fail("the request still holds its blocks")

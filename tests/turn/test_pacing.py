@@ -1,0 +1,54 @@
+import random
+
+import pytest
+
+from tests.support.engine import Engine, assert_same, run_jobs
+from tests.support.mixes import greedy
+from vllm_overlay.settings import MAX_STEPS
+from vllm_overlay.turn import pacing
+from vllm_overlay.turn.pacing import MARGIN, MAX_TURN_SECONDS, Average, choose_num_steps
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_fewest_steps_that_cover_the_host_within_the_cap(seed):
+    rng = random.Random(seed)
+    for _ in range(1000):
+        step, host = 10 ** rng.uniform(-4, -1), 10 ** rng.uniform(-4, -1.5)
+        steps = choose_num_steps(step, 0, host)
+        assert 1 <= steps <= MAX_STEPS
+        assert (steps - 1) * step < host * MARGIN
+        assert steps == 1 or steps * step <= MAX_TURN_SECONDS
+        is_capped = steps == MAX_STEPS or (steps + 1) * step > MAX_TURN_SECONDS
+        assert steps * step >= host * MARGIN or is_capped
+
+
+def test_one_step_where_the_device_is_the_limit_or_not_yet_timed():
+    assert choose_num_steps(0.0075, 0.001, 0.0005) == 1
+    assert choose_num_steps(0, 0.01, 0.01) == 1
+
+
+def test_a_stall_is_soon_forgotten():
+    average = Average()
+    for seconds in [0.001, 600, *[0.001] * 12]:
+        average.add(seconds)
+    assert average.seconds < 0.0015
+
+
+def _run_with_step_time(llm, jobs, milliseconds):
+    import torch
+
+    pacing.MAX_TURN_SECONDS = 1.0  # The emulator is slow, and must not hit the cap.
+    torch.cuda.Event.elapsed_time = lambda start, end: milliseconds
+    return run_jobs(llm, jobs)
+
+
+def test_a_running_engine_follows_the_devices_speed(models, stock):
+    jobs = [greedy([5, 6], 100)]
+    with Engine(models("dense")) as engine:
+        slow, fast = (
+            engine.call(_run_with_step_time, jobs, ms) for ms in (60_000, 0.001)
+        )
+    for run in slow, fast:
+        assert_same(jobs, run, stock.run(jobs))
+    assert set(slow.completions[0, 0].chunks) == {1}
+    assert MAX_STEPS in fast.completions[0, 0].chunks

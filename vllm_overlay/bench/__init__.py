@@ -1,0 +1,1 @@
+"""Stock, tuned stock and the overlay, side by side over streaming HTTP."""

@@ -1,0 +1,115 @@
+"""Prints saved results as a table."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+_CLIENT_LIMIT = 0.8  # Past this share of a core, the client may be what was measured.
+
+
+def print_report(results: dict[str, Any]) -> None:
+    on_host = results["device"] == "host"
+    table, notes = (_host_table if on_host else _gpu_table)(results["servers"])
+    console = Console(markup=False, highlight=False, emoji=False, width=120)
+    console.print(
+        f"{results['model']} on {results['device']}, vLLM {results['versions']['vllm']}"
+    )
+    console.print(table, *notes, sep="\n")
+
+
+def _table(*figures: str) -> Table:
+    table = Table("workload", "server", box=box.SIMPLE_HEAD)
+    for heading in figures:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _ratio(values: Sequence[float], baseline: Sequence[float]) -> str:
+    """The median and range over repeats, each beside the one with the same requests."""
+    ratios = [value / base for value, base in zip(values, baseline)]
+    spread = f" ({min(ratios):.2f}-{max(ratios):.2f})" if len(ratios) > 1 else ""
+    return f"{statistics.median(ratios):.2f}x{spread}"
+
+
+def _gpu_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
+    table = _table(
+        "tokens/s",
+        "vs stock",
+        "vs tuned",
+        "first token, ms",
+        "gap, ms",
+        "p99 gap",
+        "GPU busy",
+        "GPU µs/token",
+    )
+    notes = ["'vs tuned' is against the faster of stock and tuned in each workload."]
+    for workload in servers["stock"]["workloads"]:
+        rows = {name: server["workloads"][workload] for name, server in servers.items()}
+        rates = {
+            name: [run["tokens"] / run["seconds"] for run in row["runs"]]
+            for name, row in rows.items()
+        }
+        best = max(rates["stock"], rates["tuned"], key=statistics.median)
+        for name, row in rows.items():
+            rate, gpu_seconds = (
+                statistics.median(rates[name]),
+                row["gpu_seconds_per_token"],
+            )
+            latencies = [
+                f"{statistics.median(run[key] for run in row['runs']):.1f}"
+                for key in ("first_token_ms", "gap_ms", "gap_p99_ms")
+            ]
+            table.add_row(
+                workload if name == "stock" else "",
+                name,
+                f"{rate:,.0f}",
+                "" if name == "stock" else _ratio(rates[name], rates["stock"]),
+                _ratio(rates[name], best) if name == "overlay" else "",
+                *latencies,
+                f"{rate * gpu_seconds:.0%}",
+                f"{gpu_seconds * 1e6:.1f}",
+                end_section=name == "overlay",
+            )
+            if any(run["client_load"] > _CLIENT_LIMIT for run in row["runs"]):
+                notes.append(
+                    f"{workload}, {name}: the client was near its limit. Use more cores."
+                )
+    return table, notes
+
+
+def _host_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
+    table = _table(
+        "steps/turn", "launches/step", "waits/turn", "engine CPU µs/token", "vs stock"
+    )
+    for workload in servers["stock"]["workloads"]:
+        rows = {name: server["workloads"][workload] for name, server in servers.items()}
+        costs = {
+            name: [
+                1e6 * t["cpu_seconds"] / t["tokens"]
+                for t in row["timings"]
+                if t["tokens"]
+            ]
+            for name, row in rows.items()
+        }
+        for name, row in rows.items():
+            counts = row["counts"]
+            turns, steps = max(counts["turns"], 1), max(counts["steps"], 1)
+            is_timed = costs[name] and costs["stock"]
+            table.add_row(
+                workload if name == "stock" else "",
+                name,
+                f"{counts['steps'] / turns:.1f}",
+                f"{counts['launches'] / steps:.1f}",
+                f"{counts['waits'] / turns:.1f}",
+                f"{statistics.median(costs[name]):.1f}" if is_timed else "",
+                _ratio(costs[name], costs["stock"])
+                if is_timed and name != "stock"
+                else "",
+            )
+    return table, [
+        "Counts for decode turns on an emulated device. They are not speeds."
+    ]
