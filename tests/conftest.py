@@ -25,12 +25,11 @@ else:
 
 
 def pytest_runtest_setup(item):
-    for mark in item.iter_markers("cuda"):
-        if not HAS_GPU:
-            pytest.skip("needs a GPU")
-    if (mark := item.get_closest_marker("ranks")) and HAS_GPU:
-        if torch.cuda.device_count() < mark.args[0]:
-            pytest.skip(f"needs {mark.args[0]} GPUs")
+    if item.get_closest_marker("cuda") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+    ranks = item.get_closest_marker("ranks")
+    if ranks and HAS_GPU and torch.cuda.device_count() < ranks.args[0]:
+        pytest.skip(f"needs {ranks.args[0]} GPUs")
 
 
 @pytest.fixture(scope="session")

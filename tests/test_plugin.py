@@ -16,7 +16,8 @@ GENERATE = f"""
 import sys, vllm
 llm = vllm.LLM(sys.argv[1], **{DEFAULTS})
 params = vllm.SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
-print(vllm.__file__, llm.generate({{"prompt_token_ids": [5, 6]}}, params)[0].outputs[0].token_ids)
+(output,) = llm.generate({{"prompt_token_ids": [5, 6]}}, params)
+print(vllm.__file__, output.outputs[0].token_ids)
 """
 
 

@@ -96,7 +96,7 @@ def export(args: argparse.Namespace) -> int:
 
 
 def bench(args: argparse.Namespace) -> int:
-    """Run stock, tuned stock and the overlay side by side. Other flags go to vllm serve."""
+    """Compare stock, tuned stock and the overlay. Other flags go to vllm serve."""
     from vllm_overlay.bench.run import run_benchmark
 
     if why := why_unpatched():

@@ -55,7 +55,8 @@ class Overlay(EngineExtension):
 
         steps = self._settings.steps
         logger.info(
-            "vllm-overlay is on: graphed decode steps for up to %d requests, %s a turn%s.",
+            "vllm-overlay is on: graphed decode steps for up to %d requests, "
+            "%s a turn%s.",
             capabilities.max_rows,
             f"{steps} steps" if steps else f"1 to {MAX_STEPS} steps",
             "".join(f"; off for {kind} (self_check)" for kind in capabilities.failed),

@@ -49,10 +49,13 @@ BUILT_MARKERS = [
     "</tool_calls>",
     "[TOOL_CALLS]",
     "Ġ</",
+    "</",
+    "think",
 ]
 # These need their model's own tokenizer, or another package. The last test here covers
 # them: it shows that every parser's input is the same.
 NEEDS_ITS_MODEL = {
+    "beam",
     "cohere_command3",
     "cohere_command4",
     "hf",

@@ -1,4 +1,4 @@
-"""Triton's interpreter accepts code that its compiler rejects, so compile each kernel."""
+"""Triton's interpreter accepts code that its compiler rejects."""
 
 import os
 import subprocess
@@ -10,11 +10,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from vllm_overlay.step import kernels
 
-WIDE = "step num_rows idx_mapping live_idx_mapping last_sampled_tokens positions sampled ranks logprob_ids"
+WIDE = "step num_rows idx_mapping live_idx_mapping last_sampled_tokens positions"
+WIDE += " sampled ranks logprob_ids"
 TYPES = dict.fromkeys(WIDE.split(), "*i64") | {"is_padding": "*i1", "logprobs": "*fp32"}
 NO_LOGPROBS = dict.fromkeys(["ranks_ptr", "logprob_ids_ptr", "logprobs_ptr"])
 VARIANTS = {
-    "_begin_step_kernel": [{"NUM_PARKING_IDS": 8}, {"NUM_PARKING_IDS": 8, "max_num_reqs": 1}],
+    "_begin_step_kernel": [
+        {"NUM_PARKING_IDS": 8},
+        {"NUM_PARKING_IDS": 8, "max_num_reqs": 1},
+    ],
     "_record_step_kernel": [
         {"WIDTH": 0, "PADDED_WIDTH": 1} | NO_LOGPROBS,
         {"WIDTH": 1, "PADDED_WIDTH": 1},

@@ -1,4 +1,4 @@
-"""Tiny random models with peaked logits, and a tokenizer for them. Nothing is downloaded."""
+"""Tiny random models with peaked logits, and a tokenizer for them."""
 
 import itertools
 
@@ -40,7 +40,7 @@ def make_tokenizer(size=VOCAB_SIZE, markers=()):
         tokenizer_object=backend,
         eos_token=specials[EOS],
         additional_special_tokens=VISION_TOKENS,
-        chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",
+        chat_template="{% for m in messages %}{{ m.content }}\n{% endfor %}",
     )
     tokenizer.add_tokens(list(markers))
     return tokenizer

@@ -202,7 +202,7 @@ def test_a_first_token_leaves_before_its_burst_ends(overlay, stock):
 
 def _count_kv_writes(llm, jobs):
     def snapshot():
-        return [cache.clone() for cache in runner_of(llm).kv_caches][0]
+        return runner_of(llm).kv_caches[0].clone()
 
     before = snapshot()
     run = run_jobs(llm, jobs)

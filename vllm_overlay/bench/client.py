@@ -110,7 +110,7 @@ async def _send_all(
 
 
 async def _send(session: aiohttp.ClientSession, payload: bytes) -> _Stream:
-    """Only the usage event is parsed, so that the client costs far less than the server."""
+    """Only the usage event is parsed, to keep the client cheap."""
     sent, chunks, tokens = time.monotonic(), [], 0
     async with session.post("/v1/completions", data=payload) as response:
         if not response.ok:

@@ -14,7 +14,7 @@ _CLIENT_LIMIT = 0.8  # Past this share of a core, the client may be what was mea
 def print_report(results: dict[str, Any]) -> None:
     on_host = results["device"] == "host"
     table, notes = (_host_table if on_host else _gpu_table)(results["servers"])
-    console = Console(markup=False, highlight=False, emoji=False, width=120)
+    console = Console(markup=False, highlight=False, emoji=False, width=140)
     console.print(
         f"{results['model']} on {results['device']}, vLLM {results['versions']['vllm']}"
     )
@@ -75,9 +75,7 @@ def _gpu_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
                 end_section=name == "overlay",
             )
             if any(run["client_load"] > _CLIENT_LIMIT for run in row["runs"]):
-                notes.append(
-                    f"{workload}, {name}: the client was near its limit. Use more cores."
-                )
+                notes.append(f"{workload}, {name}: the client was near its limit.")
     return table, notes
 
 

@@ -20,7 +20,7 @@ from vllm_overlay.settings import read_settings
 FORMAT = 1  # of the saved results; see docs/benchmark.md
 GPU_WORKLOADS = "greedy:1,greedy:64,greedy:256,chat:32,agent:32,json:64,json:256"
 HOST_WORKLOADS = "greedy:256"
-_HOST_MAX_TOKENS = 33  # The first, then two blocks' worth.
+_HOST_MAX_TOKENS = 40  # The emulator is slow, so requests are cut short.
 _OWN_FLAGS = ("--host", "--port", "--uds", "--api-key", "--worker-extension-cls")
 
 
@@ -131,7 +131,7 @@ def _measure_host(
         )
         return server.call_worker("stop_meter")
 
-    counts = run("count", -1, _HOST_MAX_TOKENS // 2 + 1)
+    counts = run("count", -1, _HOST_MAX_TOKENS // 2)
     return {
         "counts": counts,
         "timings": [run("time", s, _HOST_MAX_TOKENS) for s in range(repeats)],

@@ -69,7 +69,7 @@ class Workload(NamedTuple):
         return cls(name, int(count))
 
     def requests(self, seed: int, max_tokens: int | None = None) -> list[Body]:
-        """Each seed has prompts of its own, so only the shared prefix hits the cache."""
+        """Each seed has its own prompts, so only a shared prefix hits the cache."""
         shape, rng = SHAPES[self.name], random.Random(f"{self} {seed}")
         shared = random.Random(0).choices(_TOKEN_IDS, k=shape.shared_tokens)
         bodies = []

@@ -1,4 +1,4 @@
-"""Runs Triton kernels in Triton's interpreter, each as one launch on the current stream."""
+"""Runs Triton kernels in Triton's interpreter, each as one launch."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""Counts what would cost a real GPU's host: launches, waits, and time outside kernels."""
+"""Counts what a real GPU's host pays for: launches, waits and time outside kernels."""
 
 import contextlib
 import threading

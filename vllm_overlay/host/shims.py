@@ -68,7 +68,7 @@ def _install_transfers() -> None:
         return base.tolist(self)
 
     def numpy(self: torch.Tensor, **options: Any) -> Any:
-        # CUDA refuses this for device data, so outside a capture the tensor is the host's.
+        # CUDA refuses this for device data, so outside a capture it is host data.
         if streams.is_capturing() and not on_host(self):
             streams.block("Tensor.numpy reads device data")
         return base.numpy(self, **options)
@@ -82,7 +82,8 @@ def _install_transfers() -> None:
         blocking = not kwargs.get("non_blocking")
         if blocking:
             streams.block("a blocking copy between host and device")
-        copy = base.to(self, *args, **kwargs | {"copy": True, "non_blocking": True})
+        options: Any = kwargs | {"copy": True, "non_blocking": True}
+        copy = base.to(self, *args, **options)
         # Only an explicit copy is surely a download: vLLM also moves host tensors "to"
         # the host, and reads them at once.
         if (

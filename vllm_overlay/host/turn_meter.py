@@ -1,6 +1,7 @@
 """Adds up the meter's readings over a worker's decode turns, for the benchmark."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,52 +13,67 @@ from vllm_overlay.host.meter import METER
 
 
 @dataclass
-class Totals:
-    turns: int = 0
-    steps: int = 0
+class _DecodeTurn:
+    rows: int
+    steps: int
+    tokens: int
     launches: int = 0
     waits: int = 0
-    # From the start of one decode turn to the start of the next, in all threads.
-    cpu_seconds: float = 0.0
-    tokens: int = 0
+    cpu_seconds: float | None = None  # until the next turn, if that decodes too
+
+
+def _host_seconds() -> float:
+    """CPU time in Python's threads. Idle native ones poll for as long as we emulate."""
+    idents = (thread.ident for thread in threading.enumerate() if thread.ident)
+    clocks = map(time.pthread_getcpuclockid, idents)
+    return sum(map(time.clock_gettime, clocks)) - METER.device_seconds
 
 
 class TurnMeter:
     def __init__(self, counts_operations: bool, includes_engine: bool) -> None:
-        self.totals = Totals()
         self._counts_operations = counts_operations
-        self._includes_engine = (
-            includes_engine  # With one rank, the two share a process.
-        )
-        self._num_tokens = 0  # in the current turn, if it only decodes
-        self._host_seconds = 0.0
+        self._includes_engine = includes_engine  # One rank shares the engine's process.
+        self._turns: list[_DecodeTurn] = []
+        self._current: _DecodeTurn | None = None
+        self._turn_start = 0.0
 
     def begin_turn(self, output: SchedulerOutput) -> None:
-        num_rows = len(output.num_scheduled_tokens)
-        decodes = (
-            0 < num_rows == output.total_num_scheduled_tokens
-            and not output.scheduled_new_reqs
+        previous, self._current, now = self._current, None, _host_seconds()
+        rows = len(output.num_scheduled_tokens)
+        if (
+            output.scheduled_new_reqs
+            or not 0 < rows == output.total_num_scheduled_tokens
+        ):
+            return
+        if previous and self._includes_engine:
+            previous.cpu_seconds = now - self._turn_start
+        # Only the overlay's turns have these, and this must import on stock.
+        burst = getattr(output, "burst", None)
+        tokens = getattr(output, "num_tokens_to_settle", output.num_scheduled_tokens)
+        self._current = _DecodeTurn(
+            rows, burst.num_steps if burst else 1, sum(tokens.values())
         )
-        now = time.process_time() - METER.device_seconds
-        if decodes and self._num_tokens and self._includes_engine:
-            self.totals.cpu_seconds += now - self._host_seconds
-            self.totals.tokens += self._num_tokens
-        self._host_seconds, self._num_tokens = now, 0
-        if decodes:
-            # Only the overlay's turns have a burst, and this must import on stock.
-            burst = getattr(output, "burst", None)
-            tokens = getattr(
-                output, "num_tokens_to_settle", output.num_scheduled_tokens
-            )
-            self.totals.turns += 1
-            self.totals.steps += burst.num_steps if burst else 1
-            self._num_tokens = sum(tokens.values())
+        self._turns.append(self._current)
+        self._turn_start = now
 
     @contextlib.contextmanager
     def launching(self) -> Iterator[None]:
         launches, waits = METER.launches, METER.waits
         with meter.counting() if self._counts_operations else contextlib.nullcontext():
             yield
-        if self._num_tokens:
-            self.totals.launches += METER.launches - launches
-            self.totals.waits += METER.waits - waits
+        if self._current:
+            self._current.launches += METER.launches - launches
+            self._current.waits += METER.waits - waits
+
+    def totals(self) -> dict[str, float]:
+        """Over the turns with a nearly full batch, so not while it fills or drains."""
+        most = max((turn.rows for turn in self._turns), default=0)
+        turns = [turn for turn in self._turns if turn.rows >= 0.9 * most]
+        return {
+            "turns": len(turns),
+            "steps": sum(turn.steps for turn in turns),
+            "launches": sum(turn.launches for turn in turns),
+            "waits": sum(turn.waits for turn in turns),
+            "cpu_seconds": sum(turn.cpu_seconds or 0 for turn in turns),
+            "tokens": sum(turn.tokens for turn in turns if turn.cpu_seconds),
+        }

@@ -1,7 +1,6 @@
 """vLLM's GPU worker, with its model runner built on the CPU."""
 
 import contextlib
-import dataclasses
 from typing import Any
 
 import torch
@@ -92,5 +91,5 @@ class HostWorker(gpu_worker.Worker):
     def stop_meter(self) -> dict[str, float]:
         assert self._turn_meter is not None
         vars(self.model_runner.model_state).pop("compute_sample_logits", None)
-        totals, self._turn_meter = self._turn_meter.totals, None
-        return dataclasses.asdict(totals)
+        totals, self._turn_meter = self._turn_meter.totals(), None
+        return totals

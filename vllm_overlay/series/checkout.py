@@ -33,7 +33,7 @@ def build_checkout(destination: Path, series: Series, source: str | None) -> str
 
 
 def borrow_wheel_files(destination: Path, pin: Pin) -> bool:
-    """Link in what only the wheel has, such as compiled extensions, if it is installed."""
+    """Link in what only the installed wheel has, such as compiled extensions."""
     try:
         wheel = importlib.metadata.distribution("vllm")
     except importlib.metadata.PackageNotFoundError:

@@ -9,7 +9,12 @@ from vllm_overlay.series.git import BASE_REF, SAVED_REF, git, require_checkout
 from vllm_overlay.series.patches import parse_series, read_pin
 
 # Everything that git's version or a repository's settings could vary is spelled out.
-_FORMAT = ["--quiet", "--zero-commit", "--no-signature", "--no-numbered", "--no-stat", "--full-index", "--no-renames", "--unified=3", "--diff-algorithm=myers", "--indent-heuristic", "--src-prefix=a/", "--dst-prefix=b/", "--subject-prefix=PATCH", "--suffix=.patch"]
+_FORMAT = (
+    *("--quiet", "--zero-commit", "--no-signature", "--no-numbered", "--no-stat"),
+    *("--full-index", "--no-renames", "--unified=3", "--diff-algorithm=myers"),
+    *("--indent-heuristic", "--src-prefix=a/", "--dst-prefix=b/"),
+    *("--subject-prefix=PATCH", "--suffix=.patch"),
+)
 
 
 def export_series(checkout: Path, directory: Path) -> list[str]:

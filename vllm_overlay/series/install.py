@@ -1,7 +1,7 @@
 """Applies and reverts the series, all or nothing.
 
-The record goes first, and knows both the old and the new hash of every file. So wherever
-a run dies, each file is in a state that the next run can name, and undo.
+The record goes first, and knows both the old and the new hash of every file. So
+wherever a run dies, each file is in a state that the next run can name, and undo.
 """
 
 import contextlib

@@ -42,7 +42,7 @@ class Change:
     after: str
 
     def apply(self, content: bytes | None, reverse: bool = False) -> bytes | None:
-        """Splice the hunks in at their line numbers. The hash stands for the context."""
+        """Splice hunks in at their line numbers. The hash vouches for the context."""
         lines = io.BytesIO(content or b"").readlines()
         for hunk in reversed(self.diff):
             if reverse:

@@ -70,6 +70,6 @@ class BurstBuffers:
     def download(
         self, num_rows: int, num_steps: int, num_logprobs: int
     ) -> BurstResults:
-        """Copies on the current stream, so the next burst cannot overwrite the source."""
+        """On the current stream, so the next burst cannot overwrite the source."""
         wanted = self.results[:num_steps, :num_rows, : _result_width(num_logprobs)]
         return BurstResults(async_copy_to_np(wanted.transpose(0, 1).contiguous()))

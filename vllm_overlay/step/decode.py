@@ -8,6 +8,7 @@ tables, the slot table, and the burst's buffers.
 import bisect
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -110,7 +111,7 @@ class DecodeStep:
         """Compile kernels and allocate workspaces outside the capture."""
         assert self.manager.hidden_states is not None
         self.manager.hidden_states.normal_()
-        # No slot has a length limit above 0 yet, so this row parks, and changes nothing.
+        # No slot has a length limit above 0 yet, so this row parks and is harmless.
         self.stage(np.zeros(1, np.intp))
         self.buffers.step.zero_()
         work()
@@ -118,6 +119,7 @@ class DecodeStep:
     def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         # Nothing made in a graph outlives its replay, so all share vLLM's pool.
         graph = torch.cuda.CUDAGraph()
+        pool: Any
         with (
             capture_pool(self.manager.pool, self.runner.vllm_config) as pool,
             torch.cuda.graph(graph, pool, stream=torch.cuda.current_stream()),

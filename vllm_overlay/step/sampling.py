@@ -1,7 +1,8 @@
 """Sampling with vLLM's kernels, in its order, and with no branch on the batch.
 
 vLLM's `Sampler` picks kernels by reading host arrays. Here the kind picks them, and
-every kernel leaves alone the rows that do not ask for it. `self_check` compares the two.
+every kernel leaves alone the rows that do not ask for it. The self-check compares the
+two at start-up.
 """
 
 import torch

@@ -113,7 +113,7 @@ def _compare(name: str, found: Any, expected: torch.Tensor) -> None:
 def _dummy_batch(
     step: DecodeStep, num_rows: int, kind: SamplerKind
 ) -> Iterator[InputBatch]:
-    """Requests that have each sampled one token, prepared by vLLM for their next step."""
+    """Requests that have each sampled one token, prepared by vLLM for the next."""
     runner = step.runner
     output = SchedulerOutput.make_empty()
     for row in range(num_rows):

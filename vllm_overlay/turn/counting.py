@@ -22,7 +22,7 @@ class CountingScheduler(Scheduler):
         self._num_stock_steps: Counter[str] = Counter()
 
     def count_turn(self, num_graph_steps: int, stock_reason: str | None) -> None:
-        """`stock_reason` says why the turn's first step is not among the graph steps."""
+        """`stock_reason` says why the turn's first step is not a graph step."""
         self._num_turns += 1
         self._num_graph_steps += num_graph_steps
         if stock_reason is not None:

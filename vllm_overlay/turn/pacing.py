@@ -7,7 +7,7 @@ from vllm_overlay.settings import MAX_STEPS
 # A turn's tokens reach the client together, so this bounds the gap between chunks.
 MAX_TURN_SECONDS = 0.020
 # The API server must also keep up with the turns, but the engine core cannot see it.
-# Its work is per request, like the scheduler's, and docs/benchmark.md measures the ratio.
+# Its work is per request, like the scheduler's, so it is taken as a multiple of that.
 API_SERVER_COST = 3.0
 # For the hops between processes, which no clock here covers, and for jitter.
 MARGIN = 1.25
@@ -27,7 +27,7 @@ class Average:
 def choose_num_steps(
     step_seconds: float, engine_seconds: float, worker_seconds: float
 ) -> int:
-    """The fewest steps that keep the device busy for as long as a turn takes the host."""
+    """The fewest steps that keep the device busy while the host does a turn."""
     if step_seconds <= 0:  # Not measured yet.
         return 1
     host_seconds = max(

@@ -16,6 +16,7 @@ from vllm_overlay.log import logger
 from vllm_overlay.step.eligibility import Needs, choose_sampler, needs_of
 from vllm_overlay.step.kinds import Capabilities
 from vllm_overlay.turn.counting import CountingScheduler
+from vllm_overlay.turn.kv_shortcuts import with_shortcuts
 from vllm_overlay.turn.messages import Burst, Turn, TurnOutput
 from vllm_overlay.turn.pacing import Average, choose_num_steps
 
@@ -30,6 +31,7 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         self._capabilities = capabilities
         self._fixed_steps = fixed_steps
         self._needs: dict[str, Needs] = {}
+        self.kv_cache_manager = with_shortcuts(self.kv_cache_manager)
         managers = self.kv_cache_manager.coordinator.single_type_managers
         self._block_unit = math.gcd(*(manager.block_size for manager in managers))
 
@@ -65,7 +67,7 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
     def _plan_turn(
         self, first: SchedulerOutput, prompt_ids: list[str]
     ) -> SchedulerOutput:
-        """Extend the step that vLLM scheduled. `prompt_ids` have prompt tokens in it."""
+        """Extend the step that vLLM scheduled. `prompt_ids` have prompts in it."""
         scheduled = map(self.requests.__getitem__, first.num_scheduled_tokens)
         rows = [request for request in scheduled if not request.is_prefill_chunk]
         req_ids = [request.request_id for request in rows]
@@ -182,7 +184,7 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
     ) -> dict[int, EngineCoreOutputs]:
         start = time.perf_counter()
         if isinstance(scheduler_output, Turn):
-            # vLLM drains in-flight and stale tokens by this, so it must count all steps.
+            # vLLM drains in-flight and stale tokens by this, so it counts all steps.
             scheduler_output.num_scheduled_tokens = (
                 scheduler_output.num_tokens_to_settle
             )
