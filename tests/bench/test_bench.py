@@ -5,7 +5,11 @@ import pytest
 from tests.conftest import HAS_GPU
 from vllm_overlay.bench.gpu_probe import covered_length
 from vllm_overlay.bench.report import print_report
-from vllm_overlay.bench.run import _without_secrets
+from vllm_overlay.bench.run import (
+    _contenders,
+    _with_dotted_compilation_config,
+    _without_secrets,
+)
 from vllm_overlay.bench.workloads import Workload
 from vllm_overlay.cli import main
 
@@ -99,6 +103,22 @@ def test_agent_requests_share_only_their_prefix():
 
 def test_overlapping_kernels_count_once():
     assert covered_length([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["-cc", '{"backend": "eager"}'], ["-cc.backend=eager"]],
+    ids=["json", "dotted"],
+)
+def test_a_users_compilation_config_adds_to_tuned_stocks(flags):
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    tuned = _contenders(on_host=False, steps=None)[1]
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    args = parser.parse_args([*tuned.flags, *_with_dotted_compilation_config(flags)])
+    config = args.compilation_config
+    assert (config.backend, config.cudagraph_mode.name) == ("eager", "FULL")
 
 
 def test_a_token_is_not_saved():

@@ -189,3 +189,17 @@ def test_max_seq_len_is_frozen_at_capture():
     seq_lens += 1
     with pytest.raises(RuntimeError, match="exceeds max_seq_len=3"):
         graph.replay()
+
+
+@emulated
+def test_the_meter_counts_work_on_device_data_alone():
+    from vllm_overlay.host.meter import METER, counting
+
+    def count(tensor):
+        launches, waits = METER.launches, METER.waits
+        with counting():
+            tensor[:1].max().item()
+        return METER.launches - launches, METER.waits - waits
+
+    assert count(on_device(1, 2)) == (2, 1)
+    assert count(on_device(1, 2).cpu()) == (0, 0)

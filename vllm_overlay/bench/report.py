@@ -109,5 +109,5 @@ def _host_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
                 else "",
             )
     return table, [
-        "Counts for decode turns on an emulated device. They are not speeds."
+        "Decode turns of a cut-down model on an emulated device. These are not speeds."
     ]

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,13 @@ FORMAT = 1  # of the saved results; see docs/benchmark.md
 GPU_WORKLOADS = "greedy:1,greedy:64,greedy:256,chat:32,agent:32,json:64,json:256"
 HOST_WORKLOADS = "greedy:256"
 _HOST_MAX_TOKENS = 40  # The emulator is slow, so requests are cut short.
+_GPU_FLAGS = ["--worker-extension-cls=vllm_overlay.bench.gpu_probe.GpuProbe"]
+_HOST_FLAGS = [
+    "--compilation-config.max_decode_cudagraph_capture_requests=256",
+    # Only the emulator's time depends on these, and it is left out of every count.
+    "--load-format=dummy",
+    '--hf-overrides={"num_hidden_layers":2,"vocab_size":512,"pad_token_id":null}',
+]
 _OWN_FLAGS = ("--host", "--port", "--uds", "--api-key", "--worker-extension-cls")
 
 
@@ -59,6 +67,7 @@ def run_benchmark(
     if repeats is None:
         repeats = 1 if on_host else 3
     _check_options(flags, repeats, json_path)
+    flags = _with_dotted_compilation_config(flags)
 
     results: dict[str, Any] = {
         "format": FORMAT,
@@ -71,8 +80,7 @@ def run_benchmark(
         "servers": {},
     }
     common = ["--max-num-seqs=256", "--disable-uvicorn-access-log"]
-    if not on_host:
-        common.append("--worker-extension-cls=vllm_overlay.bench.gpu_probe.GpuProbe")
+    common += _HOST_FLAGS if on_host else _GPU_FLAGS
     measure = _measure_host if on_host else _measure_gpu
     contenders = _contenders(on_host, settings.steps)
     columns = *Progress.get_default_columns()[:3], TimeElapsedColumn()
@@ -154,6 +162,23 @@ def _check_options(flags: Sequence[str], repeats: int, json_path: Path | None) -
 
 def _flag_name(flag: str) -> str:
     return flag.partition("=")[0].replace("_", "-")
+
+
+def _with_dotted_compilation_config(flags: Sequence[str]) -> list[str]:
+    """vLLM merges a user's settings with ours only if both are spelled this way."""
+    prefix, remaining, result = "--compilation-config", iter(flags), []
+    for flag in remaining:
+        flag = re.sub(r"^(-cc|--compilation_config)\b", prefix, flag)
+        name, _, value = flag.partition("=")
+        if name != prefix:
+            result.append(flag)
+            continue
+        try:
+            settings = json.loads(value or next(remaining, "")).items()
+        except (AttributeError, ValueError) as error:
+            raise OverlayError(f"{prefix} needs a JSON object: {error}") from error
+        result += [f"{prefix}.{key}={json.dumps(item)}" for key, item in settings]
+    return result
 
 
 def _without_secrets(flags: Sequence[str]) -> list[str]:

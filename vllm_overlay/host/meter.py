@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
-from vllm_overlay.host.memory import on_host, tensors_in
+from vllm_overlay.host.memory import mark_host, on_host, tensors_in
 
 aten = torch.ops.aten
 ALLOCATORS = frozenset(
@@ -78,10 +79,12 @@ class _CountOperations(TorchDispatchMode):
         self, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = op(*args, **(kwargs or {}))
-        tensors = tensors_in((args, kwargs)) or tensors_in(result)
-        if not (
-            is_view(op) or op.overloadpacket in ALLOCATORS or all(map(on_host, tensors))
-        ):
+        if is_view(op) or op.overloadpacket in ALLOCATORS:
+            return result
+        if all(map(on_host, tensors_in((args, kwargs)) or tensors_in(result))):
+            if op is not aten._to_copy.default:  # which may be an upload
+                tree_map_only(torch.Tensor, mark_host, result)
+        else:
             if torch.Tag.data_dependent_output in op.tags:
                 count_wait()
             count_launch()

@@ -40,7 +40,8 @@ class HostPlatform(Platform):
     def get_cudagraph_capture_defaults(self, vllm_config: "VllmConfig") -> Any:
         from vllm.config.compilation import CUDAGraphCaptureDefaults
 
-        return CUDAGraphCaptureDefaults(max_prefill_tokens=256, max_decode_requests=256)
+        # Emulated graphs share no memory, so large ones take gigabytes.
+        return CUDAGraphCaptureDefaults(max_prefill_tokens=32, max_decode_requests=32)
 
     @classmethod
     def get_prefill_cudagraph_capture_grid(
