@@ -21,7 +21,8 @@ from vllm_overlay.settings import read_settings
 FORMAT = 1  # of the saved results; see docs/benchmark.md
 GPU_WORKLOADS = "greedy:1,greedy:64,greedy:256,chat:32,agent:32,json:64,json:256"
 HOST_WORKLOADS = "greedy:256"
-_HOST_MAX_TOKENS = 40  # The emulator is slow, so requests are cut short.
+# The emulator is slow, so requests are cut short. Times need more turns than counts.
+_HOST_COUNTED_TOKENS, _HOST_TIMED_TOKENS = 20, 80
 _GPU_FLAGS = ["--worker-extension-cls=vllm_overlay.bench.gpu_probe.GpuProbe"]
 _HOST_FLAGS = [
     "--compilation-config.max_decode_cudagraph_capture_requests=256",
@@ -139,10 +140,10 @@ def _measure_host(
         )
         return server.call_worker("stop_meter")
 
-    counts = run("count", -1, _HOST_MAX_TOKENS // 2)
+    counts = run("count", -1, _HOST_COUNTED_TOKENS)
     return {
         "counts": counts,
-        "timings": [run("time", s, _HOST_MAX_TOKENS) for s in range(repeats)],
+        "timings": [run("time", s, _HOST_TIMED_TOKENS) for s in range(repeats)],
     }
 
 
@@ -200,6 +201,5 @@ def _gpu_name() -> str:
         )
     from vllm.platforms import current_platform
 
-    return (
-        current_platform.get_device_name()
-    )  # Through NVML, so it holds no GPU memory.
+    # Through NVML, so it holds no GPU memory.
+    return current_platform.get_device_name()

@@ -81,9 +81,8 @@ class HostWorker(gpu_worker.Worker):
         self._turn_meter = TurnMeter(
             mode == "count", self.parallel_config.world_size == 1
         )
-        if (
-            mode == "time"
-        ):  # The one large piece of device work that stock runs eagerly.
+        if mode == "time":
+            # The one large piece of device work that stock runs eagerly.
             state = self.model_runner.model_state
             timed = meter.device_work()(state.compute_sample_logits)
             shims.replace(state, compute_sample_logits=timed)
