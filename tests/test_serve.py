@@ -56,7 +56,9 @@ def test_a_real_models_greedy_output_equals_transformers():
     ]
     assert reply["choices"][0]["token_ids"] == expected.tolist()
     assert reply["choices"][0]["message"]["content"] == tokenizer.decode(expected, True)
-    steps = found["graph"] + found["stock:prompt"]
+    steps = found["graph"] + sum(
+        n for name, n in found.items() if name.startswith("stock:")
+    )
     assert steps / found["turns"] > 3
     assert found["graph"] / steps > 0.9
 

@@ -6,9 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.plugins import EngineExtension
 
+from vllm_overlay.graphs.sizes import apply_graph_defaults
 from vllm_overlay.log import logger
 from vllm_overlay.settings import MAX_STEPS, Settings
-from vllm_overlay.step.eligibility import why_config_is_stock
+from vllm_overlay.step.eligibility import (
+    why_config_is_stock,
+    why_config_keeps_vllms_graphs,
+)
 from vllm_overlay.step.kinds import Capabilities
 
 if TYPE_CHECKING:
@@ -25,14 +29,20 @@ class Overlay(EngineExtension):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
+    def apply_config_defaults(self, vllm_config: "VllmConfig") -> None:
+        has_model = vllm_config.model_config is not None
+        if has_model and not why_config_keeps_vllms_graphs(vllm_config):
+            apply_graph_defaults(vllm_config)
+
     def get_model_runner_cls(
         self, vllm_config: "VllmConfig", default: type["GPUModelRunner"]
     ) -> type["GPUModelRunner"]:
-        if why_config_is_stock(vllm_config):
+        if why_config_keeps_vllms_graphs(vllm_config):
             return default
+        from vllm_overlay.graphs.runner import RaggedRunner
         from vllm_overlay.step.runner import BurstRunner
 
-        return BurstRunner
+        return RaggedRunner if why_config_is_stock(vllm_config) else BurstRunner
 
     def get_scheduler_factory(
         self,
@@ -50,14 +60,17 @@ class Overlay(EngineExtension):
             )
             reason = capabilities.why_none
         if reason is not None:
-            logger.info("vllm-overlay is off, and vLLM's own path runs: %s.", reason)
+            logger.info(
+                "vllm-overlay runs no bursts, and leaves each step to vLLM: %s.", reason
+            )
             return counting_variant(default, reason)
 
-        steps = self._settings.steps
+        steps, tokens = self._settings.steps, capabilities.max_tokens
         logger.info(
-            "vllm-overlay is on: graphed decode steps for up to %d requests, "
+            "vllm-overlay is on: graphed steps for up to %d requests and %s, "
             "%s a turn%s.",
             capabilities.max_rows,
+            f"{tokens} tokens" if tokens else "no prompts (no_ragged_graphs)",
             f"{steps} steps" if steps else f"1 to {MAX_STEPS} steps",
             "".join(f"; off for {kind} (self_check)" for kind in capabilities.failed),
         )

@@ -39,7 +39,7 @@ def test_an_unknown_sampling_parameter_takes_vllms_path(overlay, stock):
     jobs = [greedy([9, 8], 30), greedy([7], 4, arrives=2, logprob_token_ids=[5, 6])]
     run = overlay.run(jobs)
     assert_same(jobs, run, stock.run(jobs))
-    assert run.stock_reasons == {"prompt", "sampling_parameter"}
+    assert run.stock_reasons == {"sampling_parameter"}
 
 
 def test_more_logprobs_than_any_graph_has(overlay):
@@ -99,7 +99,5 @@ def test_the_docs_explain_every_reason():
     docs = (ROOT / "docs/support.md").read_text()
     assert len(reasons) > 20
     assert [
-        r
-        for r in [*reasons, "prompt", "batch_size", "self_check"]
-        if f"`{r}`" not in docs
+        r for r in [*reasons, "batch_size", "self_check"] if f"`{r}`" not in docs
     ] == []

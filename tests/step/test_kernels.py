@@ -11,7 +11,7 @@ from triton.compiler import ASTSource
 from vllm_overlay.step import kernels
 
 WIDE = "step num_rows idx_mapping live_idx_mapping last_sampled_tokens positions"
-WIDE += " sampled ranks logprob_ids"
+WIDE += " num_tokens token_rows logits_indices sampled ranks logprob_ids"
 TYPES = dict.fromkeys(WIDE.split(), "*i64") | {"is_padding": "*i1", "logprobs": "*fp32"}
 NO_LOGPROBS = dict.fromkeys(["ranks_ptr", "logprob_ids_ptr", "logprobs_ptr"])
 VARIANTS = {

@@ -12,9 +12,9 @@ def _step_modules():
 
     if not current_platform.is_cuda():
         import vllm_overlay.host.worker  # noqa: F401  (It must come before the runner.)
-    from vllm_overlay.step import decode, sampling
+    from vllm_overlay.step import graphed, sampling
 
-    return decode, sampling
+    return graphed, sampling
 
 
 def plant_stale_pointer():
@@ -31,14 +31,14 @@ def plant_stale_pointer():
 
 
 def plant_host_read():
-    decode, _ = _step_modules()
-    begin_step = decode.begin_step
+    graphed, _ = _step_modules()
+    begin_step = graphed.begin_step
 
     def reading(buffers, *args):
         buffers.num_rows.item()
         begin_step(buffers, *args)
 
-    decode.begin_step = reading
+    graphed.begin_step = reading
 
 
 def test_a_mismatch_turns_off_only_that_kind(models, stock):

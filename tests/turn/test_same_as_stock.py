@@ -36,7 +36,7 @@ def cramped(models):
 def check(engine, stock, jobs):
     run = engine.run(jobs)
     assert_same(jobs, run, stock.run(jobs))
-    assert run.stock_reasons == {"prompt"}
+    assert run.stock_reasons <= {"prompt_logprobs"}
     return run
 
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 WORKER_CLASS = "vllm_overlay.host.worker.HostWorker"
+_MAX_GRAPH_WORK = 1 << 34  # multiply-adds
 
 
 class HostPlatform(Platform):
@@ -25,10 +26,11 @@ class HostPlatform(Platform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
+        from vllm.config.utils import is_runtime_default
 
         compilation = vllm_config.compilation_config
         compilation.mode = CompilationMode.NONE
-        if compilation.cudagraph_mode is None:
+        if is_runtime_default(compilation.cudagraph_mode):
             compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         vllm_config.kernel_config.enable_jit_warmup = False  # Nothing is compiled.
 
@@ -40,8 +42,15 @@ class HostPlatform(Platform):
     def get_cudagraph_capture_defaults(self, vllm_config: "VllmConfig") -> Any:
         from vllm.config.compilation import CUDAGraphCaptureDefaults
 
-        # Emulated graphs share no memory, so large ones take gigabytes.
-        return CUDAGraphCaptureDefaults(max_prefill_tokens=32, max_decode_requests=32)
+        from vllm_overlay.graphs.sizes import work_per_token
+
+        # Emulated graphs share no memory, and are slow to capture.
+        num_layers = vllm_config.model_config.get_total_num_hidden_layers()
+        num_tokens = _MAX_GRAPH_WORK // (work_per_token(vllm_config) * num_layers)
+        return CUDAGraphCaptureDefaults(
+            max_prefill_tokens=min(1 << (num_tokens | 32).bit_length() - 1, 2048),
+            max_decode_requests=32,
+        )
 
     @classmethod
     def get_prefill_cudagraph_capture_grid(

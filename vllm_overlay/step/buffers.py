@@ -1,12 +1,12 @@
-"""What a burst takes from the host and gives back: one upload and one download."""
+"""What a burst takes from the host, and what it gives back."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from vllm.utils.math_utils import round_up
-from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.worker.gpu.async_utils import async_copy_to_np
+from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 
 from vllm_overlay.settings import MAX_STEPS
 from vllm_overlay.step.kinds import MAX_LOGPROBS, NO_LOGPROBS
@@ -31,9 +31,7 @@ class BurstResults(NamedTuple):
         return self.packed[:, :, 1]
 
     @property
-    def logprob_token_ids(
-        self,
-    ) -> np.ndarray:  # [num_rows, num_steps, num_logprobs + 1]
+    def logprob_token_ids(self) -> np.ndarray:  # shaped like `logprobs`
         return self.packed[:, :, 2::2]
 
     @property
@@ -42,30 +40,41 @@ class BurstResults(NamedTuple):
 
 
 class BurstBuffers:
-    def __init__(self, max_num_reqs: int, device: torch.device) -> None:
+    def __init__(
+        self, max_num_reqs: int, max_num_tokens: int, device: torch.device
+    ) -> None:
         def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
-        self._plan = zeros(3, round_up(max(max_num_reqs, 4), 2), dtype=torch.int64)
-        self.step, self.num_rows = self._plan[0, :1], self._plan[0, 2:3]  # [1] each
-        # Padding repeats row 0 in both. vLLM's sampling kernels need a real slot and
-        # finite logits in every row, and only read the request's state.
-        self.idx_mapping = self._plan[1]  # [max_num_reqs] row -> request slot
-        self.logits_indices = self._plan[2]  # [max_num_reqs] row -> input token
+        # Every part of the plan is 16-byte aligned, and holds 64-bit integers.
+        self._ends = np.cumsum([2, 2, 2, *[round_up(max_num_reqs, 2)] * 2])
+        self.plan = StagedWriteTensor(
+            (1, 2 * (int(self._ends[-1]) + max_num_tokens)), torch.int32, device
+        )
+        parts = self.plan.gpu[0].view(torch.int64).tensor_split(self._ends.tolist())
+        self.step, self.num_rows, self.num_tokens = (part[:1] for part in parts[:3])
+        # Padding repeats row 0 in these two. vLLM's sampling kernels need a real slot
+        # and finite logits in every row, and only read the request's state.
+        self.idx_mapping = parts[3]  # [max_num_reqs] row -> request slot
+        self.logits_indices = parts[4]  # [max_num_reqs] row -> its last token
+        self.token_rows = parts[5]  # [max_num_tokens] token -> row
         # [max_num_reqs] row -> request slot, or -1 for padding and parked rows
         self.live_idx_mapping = zeros(max_num_reqs, dtype=torch.int64) - 1
 
         self.zeros = zeros(max_num_reqs)
-        self.ones = self.zeros + 1
+        self.num_sampled = zeros(max_num_reqs)  # 0 for a prompt that has not ended
         self.results = zeros(MAX_STEPS, max_num_reqs, _result_width(MAX_LOGPROBS))
 
-    def upload(self, idx_mapping_np: np.ndarray) -> None:
-        num_rows = len(idx_mapping_np)
-        plan = np.zeros(self._plan.shape, np.int64)
-        plan[0, 0], plan[0, 2] = -1, num_rows  # Each step begins by counting itself.
-        plan[1, :num_rows], plan[1, num_rows:] = idx_mapping_np, idx_mapping_np[0]
-        plan[2, :num_rows] = np.arange(num_rows)
-        async_tensor_h2d(plan, out=self._plan)
+    def stage(self, idx_mapping_np: np.ndarray, query_lens: np.ndarray) -> None:
+        num_rows, last_tokens = len(idx_mapping_np), np.cumsum(query_lens) - 1
+        num_tokens = last_tokens[-1] + 1
+        plan = np.empty(self._ends[-1] + num_tokens, np.int64)
+        header, slots, logits_indices, token_rows = np.split(plan, self._ends[2:])
+        header[::2] = -1, num_rows, num_tokens  # Each step begins by counting itself.
+        for part, values in (slots, idx_mapping_np), (logits_indices, last_tokens):
+            part[:num_rows], part[num_rows:] = values, values[0]
+        token_rows[:] = np.repeat(np.arange(num_rows), query_lens)
+        self.plan.stage_write(0, 0, plan.view(np.int32))
 
     def download(
         self, num_rows: int, num_steps: int, num_logprobs: int

@@ -4,14 +4,20 @@ Each function answers with a reason for vLLM's own path. Reasons label the metri
 docs/support.md explains every one.
 """
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from typing import TYPE_CHECKING
 
 import msgspec
 from vllm import envs
 from vllm.sampling_params import SamplingParams
 
-from vllm_overlay.step.kinds import NO_LOGPROBS, Capabilities, Processing, SamplerKind
+from vllm_overlay.step.kinds import (
+    NO_LOGPROBS,
+    Capabilities,
+    Processing,
+    SamplerKind,
+    Sampling,
+)
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -20,7 +26,12 @@ if TYPE_CHECKING:
 
 Needs = SamplerKind | str  # the least sampler that serves a request, or why none does
 
-_WORKERS = ("vllm.v1.worker.gpu_worker.Worker", "vllm_overlay.host.worker.HostWorker")
+_DRAFTERS = ("ngram", "draft_model", "eagle", "eagle3")
+_WORKERS = (
+    "auto",
+    "vllm.v1.worker.gpu_worker.Worker",
+    "vllm_overlay.host.worker.HostWorker",
+)
 # Their metadata is built from device state alone, so a graph can rebuild it.
 _ATTENTION_BUILDERS = (
     "FlashAttentionMetadataBuilder",
@@ -62,18 +73,23 @@ def _first_unmet(**conditions: object) -> str | None:
     return next((reason for reason, is_met in conditions.items() if not is_met), None)
 
 
-def why_config_is_stock(config: "VllmConfig") -> str | None:
+def why_config_keeps_vllms_graphs(config: "VllmConfig") -> str | None:
+    """This is also asked while the config is built, before its graph settings are."""
     from vllm.platforms import current_platform
 
     model, parallel = config.model_config, config.parallel_config
-    observability = config.observability_config
+    speculation = config.speculative_config
     return _first_unmet(
         platform=current_platform.is_cuda()
         or current_platform.get_device_name() == "host",
         not_generative=model.runner_type == "generate"
         and not (model.is_diffusion or config.is_mm_encoder_only),
         model_type=config.engram_config is None,
-        speculation=config.speculative_config is None,
+        speculation=speculation is None
+        or (
+            speculation.method in _DRAFTERS
+            and not speculation.enable_adaptive_verification
+        ),
         lora=config.lora_config is None,
         connector=config.kv_transfer_config is None
         and config.ec_transfer_config is None,
@@ -83,14 +99,22 @@ def why_config_is_stock(config: "VllmConfig") -> str | None:
         and parallel.prefill_context_parallel_size == 1,
         micro_batching=not parallel.use_ubatching,
         eplb=not parallel.enable_eplb,
+        custom_worker=parallel.worker_cls in _WORKERS,
+        weight_prefetch=config.offload_config.prefetch.offload_group_size == 0,
+    )
+
+
+def why_config_is_stock(config: "VllmConfig") -> str | None:
+    model, parallel = config.model_config, config.parallel_config
+    observability = config.observability_config
+    return why_config_keeps_vllms_graphs(config) or _first_unmet(
+        speculation=config.speculative_config is None,
         # Under an external launcher each rank schedules, by a clock of its own.
         executor=parallel.distributed_executor_backend in ("uni", "mp")
         and not parallel.enable_fault_tolerance,
-        custom_worker=parallel.worker_cls in _WORKERS,
         custom_scheduler=config.scheduler_config.scheduler_cls is None,
         sync_scheduling=config.max_concurrent_batches > 1,
         no_full_graphs=config.compilation_config.cudagraph_mode.has_full_cudagraphs(),
-        weight_prefetch=config.offload_config.prefetch.offload_group_size == 0,
         rust_frontend=envs.VLLM_USE_RUST_FRONTEND is False,
         per_step_output=not (
             config.aux_output_config.enabled
@@ -103,12 +127,10 @@ def why_config_is_stock(config: "VllmConfig") -> str | None:
     )
 
 
-def why_model_is_stock(runner: "GPUModelRunner") -> str | None:
-    """The part of the configuration that shows only once the model is loaded."""
+def _why_attention_is_stock(runner: "GPUModelRunner") -> str | None:
     from vllm.v1.worker.gpu.model_states.default import DefaultModelState
-    from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-    state, sampler = runner.model_state, runner.sampler
+    state = runner.model_state
     attention = [group for groups in runner.attn_groups for group in groups]
     return _first_unmet(
         model_type=type(state) is DefaultModelState
@@ -117,11 +139,28 @@ def why_model_is_stock(runner: "GPUModelRunner") -> str | None:
             type(group.get_metadata_builder(0)).__name__ in _ATTENTION_BUILDERS
             for group in attention
         ),
-        kv_cache_type=runner.fast_prefill is None
+        kv_cache_type=not runner.cache_config.kv_sharing_fast_prefill
         and all(
             group.manager_cls.__name__ in _KV_MANAGERS
             for group in runner.kv_cache_config.kv_cache_groups
         ),
+    )
+
+
+def why_model_keeps_vllms_graphs(runner: "GPUModelRunner") -> str | None:
+    model = runner.model_config
+    return _why_attention_is_stock(runner) or _first_unmet(
+        # Their attention masks depend on what each prompt holds.
+        model_type=not model.is_mm_prefix_lm and model.rswa_window is None,
+    )
+
+
+def why_model_is_stock(runner: "GPUModelRunner") -> str | None:
+    """The part of the configuration that shows only once the model is loaded."""
+    from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+    sampler = runner.sampler
+    return _why_attention_is_stock(runner) or _first_unmet(
         # vLLM's own processors are logit bias, penalties and bad words.
         custom_sampler=type(sampler) is Sampler and len(sampler.logits_processors) == 3,
         sharded_sampling=runner.batch_sharder is None,
@@ -163,8 +202,8 @@ def needs_of(request: "Request") -> Needs:
 
 def choose_sampler(
     needs: Set[Needs], num_rows: int, capabilities: Capabilities
-) -> tuple[SamplerKind, int] | str:
-    """The graph for a decode batch, with the number of logprobs wanted, or why none."""
+) -> Sampling | str:
+    """The sampling graph for a batch, or why there is none."""
     kinds = [need for need in needs if not isinstance(need, str)]
     if len(kinds) < len(needs):
         return min(need for need in needs if isinstance(need, str))
@@ -175,6 +214,21 @@ def choose_sampler(
     )
     for kind in capabilities.kinds:
         if kind.covers(wanted):
-            return kind, wanted.num_logprobs
+            return Sampling(kind, wanted.num_logprobs)
     failed = any(kind.covers(wanted) for kind in capabilities.failed)
     return "self_check" if failed else "many_logprobs"
+
+
+def why_prompts_are_stock(
+    prompts: Iterable["Request"], num_tokens: int, capabilities: Capabilities
+) -> str | None:
+    """What a step with these prompts in it needs, beyond a sampler."""
+    params = (request.sampling_params for request in prompts)
+    return _first_unmet(
+        prompt_logprobs=all(
+            p and p.prompt_logprobs is None and p.prompt_logprob_token_ids is None
+            for p in params
+        ),
+        no_ragged_graphs=capabilities.max_tokens,
+        num_tokens=num_tokens <= capabilities.max_tokens,
+    )

@@ -1,4 +1,4 @@
-"""The two kernels that make a decode step feed itself."""
+"""The two kernels that make a step feed itself."""
 
 import torch
 from vllm.triton_utils import tl, triton
@@ -12,34 +12,48 @@ from vllm_overlay.step.slots import Columns
 _BLOCK_ROWS = 128
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_padded"])
 def _begin_step_kernel(
     step_ptr,  # [1]
     num_rows_ptr,  # [1]
+    num_tokens_ptr,  # [1]
+    token_rows_ptr,  # [num_tokens]
+    logits_indices_ptr,  # [max_num_reqs]
     idx_mapping_ptr,  # [max_num_reqs]
     live_idx_mapping_ptr,  # [max_num_reqs]
+    num_sampled_ptr,  # [max_num_reqs]
     parking_ids_ptr,  # [max_num_reqs, NUM_PARKING_IDS]
     max_len_ptr,  # [max_num_reqs]
+    prefill_len_ptr,  # [max_num_reqs]
     total_len_ptr,  # [max_num_reqs]
     num_computed_tokens_ptr,  # [max_num_reqs]
     last_sampled_tokens_ptr,  # [max_num_reqs]
-    input_ids_ptr,  # [num_tokens]
-    positions_ptr,  # [num_tokens]
-    is_padding_ptr,  # [num_tokens]
+    all_token_ids_ptr,  # [max_num_reqs, max_model_len]
+    all_token_ids_stride,
+    input_ids_ptr,  # [num_padded]
+    positions_ptr,  # [num_padded]
+    is_padding_ptr,  # [num_padded]
     seq_lens_ptr,  # [max_num_reqs]
     query_start_loc_ptr,  # [max_num_reqs + 1]
     max_num_reqs,
-    num_tokens,
+    num_padded,
     NUM_PARKING_IDS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ):
     if tl.program_id(0) == 0:
         tl.store(step_ptr, tl.load(step_ptr) + 1)
+        tl.store(query_start_loc_ptr, 0)
 
-    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    num_rows = tl.load(num_rows_ptr)
-    is_real = row < num_rows
-    slot = tl.load(idx_mapping_ptr + row, mask=is_real, other=0)
+    # A lane serves the token at its index, and the padding row at its index.
+    index = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    num_tokens = tl.load(num_tokens_ptr)
+    is_real = index < num_tokens
+    row = tl.load(token_rows_ptr + index, mask=is_real, other=0)
+    slot = tl.load(idx_mapping_ptr + row)
+    start = tl.load(logits_indices_ptr + row - 1, mask=row > 0, other=-1) + 1
+    num_computed = tl.load(num_computed_tokens_ptr + slot)
+    prefill_len = tl.load(prefill_len_ptr + slot)
+    is_prompt = num_computed < prefill_len
 
     # A parked row samples nothing, so what parked it holds in every later step.
     token = tl.load(last_sampled_tokens_ptr + slot)
@@ -50,22 +64,32 @@ def _begin_step_kernel(
     )
     has_stopped = tl.max((parking_ids == token[:, None]).to(tl.int32), axis=1) > 0
     has_room = tl.load(total_len_ptr + slot) < tl.load(max_len_ptr + slot)
-    is_live = is_real & has_room & ~has_stopped
-    tl.store(
-        live_idx_mapping_ptr + row, tl.where(is_live, slot, -1), mask=row < max_num_reqs
-    )
+    is_live = is_prompt | (has_room & ~has_stopped)
 
     # A parked row attends to one token. That is cheap, and keeps its logits finite.
-    position = tl.where(is_live, tl.load(num_computed_tokens_ptr + slot), 0)
-    tl.store(input_ids_ptr + row, token, mask=is_real)
-    tl.store(positions_ptr + row, position, mask=is_real)
-    tl.store(is_padding_ptr + row, ~is_real, mask=row < num_tokens)
-    tl.store(
-        seq_lens_ptr + row, tl.where(is_real, position + 1, 0), mask=row < max_num_reqs
+    position = tl.where(is_live, num_computed + index - start, 0)
+    prompt_token = tl.load(
+        all_token_ids_ptr + slot * all_token_ids_stride + position,
+        mask=is_real & is_prompt,
     )
     tl.store(
-        query_start_loc_ptr + row, tl.minimum(row, num_rows), mask=row <= max_num_reqs
+        input_ids_ptr + index, tl.where(is_prompt, prompt_token, token), mask=is_real
     )
+    tl.store(positions_ptr + index, position, mask=is_real)
+    tl.store(is_padding_ptr + index, ~is_real, mask=index < num_padded)
+
+    is_last = is_real & (index == tl.load(logits_indices_ptr + row))
+    tl.store(live_idx_mapping_ptr + row, tl.where(is_live, slot, -1), mask=is_last)
+    samples = is_live & (position + 1 >= prefill_len)
+    tl.store(num_sampled_ptr + row, samples.to(tl.int32), mask=is_last)
+    tl.store(seq_lens_ptr + row, position + 1, mask=is_last)
+    tl.store(query_start_loc_ptr + row + 1, index + 1, mask=is_last)
+
+    is_spare = (index >= tl.load(num_rows_ptr)) & (index < max_num_reqs)
+    tl.store(live_idx_mapping_ptr + index, -1, mask=is_spare)
+    tl.store(num_sampled_ptr + index, 0, mask=is_spare)
+    tl.store(seq_lens_ptr + index, 0, mask=is_spare)
+    tl.store(query_start_loc_ptr + index + 1, num_tokens, mask=is_spare)
 
 
 def begin_step(
@@ -73,27 +97,34 @@ def begin_step(
     slots: Columns[torch.Tensor],
     states: RequestState,
     inputs: InputBuffers,
-    num_tokens: int,
+    num_padded: int,
 ) -> None:
     """Park the rows that have stopped, and write the model's inputs for the rest."""
-    extent = max(states.max_num_reqs + 1, num_tokens)
+    extent = max(states.max_num_reqs, num_padded)
     _begin_step_kernel[(triton.cdiv(extent, _BLOCK_ROWS),)](
         buffers.step,
         buffers.num_rows,
+        buffers.num_tokens,
+        buffers.token_rows,
+        buffers.logits_indices,
         buffers.idx_mapping,
         buffers.live_idx_mapping,
+        buffers.num_sampled,
         slots.parking_ids,
         slots.max_len,
+        slots.prefill_len,
         states.total_len.gpu,
         states.num_computed_tokens.gpu,
         states.last_sampled_tokens,
+        states.all_token_ids.gpu,
+        states.all_token_ids.gpu.stride(0),
         inputs.input_ids,
         inputs.positions,
         inputs.is_padding,
         inputs.seq_lens,
         inputs.query_start_loc,
         states.max_num_reqs,
-        num_tokens,
+        num_padded,
         NUM_PARKING_IDS=slots.parking_ids.shape[1],
         BLOCK_ROWS=_BLOCK_ROWS,
     )
@@ -105,7 +136,7 @@ def _record_step_kernel(
     results_step_stride,
     results_row_stride,
     step_ptr,  # [1]
-    live_idx_mapping_ptr,  # [num_rows]
+    num_sampled_ptr,  # [num_rows]
     sampled_ptr,  # [num_rows]
     ranks_ptr,  # [num_rows]
     logprob_ids_ptr,  # [num_rows, WIDTH]
@@ -117,7 +148,7 @@ def _record_step_kernel(
 ):
     row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     in_batch = row < num_rows
-    is_live = tl.load(live_idx_mapping_ptr + row, mask=in_batch, other=-1) >= 0
+    is_live = tl.load(num_sampled_ptr + row, mask=in_batch, other=0) > 0
     result_ptr = (
         results_ptr + tl.load(step_ptr) * results_step_stride + row * results_row_stride
     )
@@ -148,7 +179,7 @@ def record_step(
         buffers.results.stride(0),
         buffers.results.stride(1),
         buffers.step,
-        buffers.live_idx_mapping,
+        buffers.num_sampled,
         sampled,
         None if logprobs is None else logprobs.selected_token_ranks,
         None if logprobs is None else logprobs.logprob_token_ids.contiguous(),

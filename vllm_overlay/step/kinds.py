@@ -32,6 +32,11 @@ class SamplerKind(NamedTuple):
         return self.processing.name.lower() + logprobs
 
 
+class Sampling(NamedTuple):
+    kind: SamplerKind
+    num_logprobs: int  # wanted, where that kind may compute more
+
+
 def all_kinds(max_logprobs: int) -> list[SamplerKind]:
     """Cheapest first."""
     widths = sorted({NO_LOGPROBS, 0, min(max_logprobs, MAX_LOGPROBS)})
@@ -43,6 +48,7 @@ class Capabilities:
     """What a worker captured and checked at start-up."""
 
     max_rows: int = 0
+    max_tokens: int = 0  # in a step with prompts, or 0 with no ragged graphs
     kinds: tuple[SamplerKind, ...] = ()
     failed: tuple[SamplerKind, ...] = ()
     why_none: str | None = None
@@ -54,6 +60,7 @@ class Capabilities:
         why_none = next((rank.why_none for rank in ranks if rank.why_none), None)
         return cls(
             min(rank.max_rows for rank in ranks),
+            min(rank.max_tokens for rank in ranks),
             kinds,
             tuple(failed),
             why_none or (None if kinds else "self_check"),

@@ -8,15 +8,14 @@ import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOutput
 
 from vllm_overlay.step.buffers import BurstResults
-from vllm_overlay.step.kinds import NO_LOGPROBS
-from vllm_overlay.turn.messages import Burst, TurnOutput
+from vllm_overlay.turn.messages import TurnOutput
 
 
 @dataclass(frozen=True)
 class AsyncTurnOutput(AsyncModelRunnerOutput):
-    burst: Burst
+    req_ids: list[str]
     results: BurstResults
-    started: torch.cuda.Event
+    started: torch.cuda.Event | None  # Only bursts are timed.
     finished: torch.cuda.Event
     worker_seconds: float
     prompt_step: AsyncModelRunnerOutput | None  # the step that the burst follows
@@ -27,20 +26,20 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
 
     def get_output(self) -> TurnOutput:
         self.finished.synchronize()
-        burst, token_ids = self.burst, self.results.token_ids
+        results, token_ids = self.results, self.results.token_ids
         sampled: list[list[int]] = token_ids.tolist()
         for row in np.flatnonzero(token_ids[:, -1] < 0).tolist():
             del sampled[row][sampled[row].index(-1) :]
 
         logprobs = None
-        if burst.num_logprobs != NO_LOGPROBS:
-            results = self.results
+        if results.logprobs.size:
             logprobs = [results.logprob_token_ids, results.logprobs, results.ranks]
         starts = np.zeros(len(sampled), np.intp)  # of each row's unsent logprobs
 
-        req_ids = burst.req_ids
+        req_ids, cudagraph_miss = self.req_ids, None
         if self.prompt_step is not None:
             first = self.prompt_step.get_output()
+            cudagraph_miss = first.cudagraph_miss
             first_rows = {req_id: row for row, req_id in enumerate(first.req_ids)}
             rows = [first_rows.pop(req_id) for req_id in req_ids]
             for index, (req_id, row) in enumerate(zip(req_ids, rows)):
@@ -54,13 +53,16 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
             req_ids = [*req_ids, *first_rows]
             sampled += [[] for _ in first_rows]
 
+        step_seconds = None
+        if self.started is not None:
+            milliseconds = self.started.elapsed_time(self.finished)
+            step_seconds = milliseconds / 1000 / token_ids.shape[1]
         return TurnOutput(
             req_ids=req_ids,
             sampled_token_ids=sampled,
             logprobs=_flattened(logprobs, starts) if logprobs else None,
-            step_seconds=self.started.elapsed_time(self.finished)
-            / 1000
-            / burst.num_steps,
+            cudagraph_miss=cudagraph_miss,
+            step_seconds=step_seconds,
             worker_seconds=self.worker_seconds,
         )
 
@@ -69,9 +71,8 @@ def _with_first_step(
     first: ModelRunnerOutput, rows: list[int], later: list[np.ndarray]
 ) -> list[np.ndarray]:
     assert first.logprobs is not None
-    width = later[0].shape[
-        2
-    ]  # An unfinished prompt may have made the first step wider.
+    # An unfinished prompt may have made the first step wider.
+    width = later[0].shape[2]
     ids, values, ranks, _ = first.logprobs
     columns = ids[rows, None, :width], values[rows, None, :width], ranks[rows, None]
     return [np.concatenate(pair, axis=1) for pair in zip(columns, later)]

@@ -5,37 +5,37 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from vllm.distributed.parallel_state import graph_capture
 from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_overlay.errors import OverlayError
+from vllm_overlay.graphs.runner import RaggedRunner
 from vllm_overlay.log import logger
 from vllm_overlay.settings import read_settings
-from vllm_overlay.step.decode import DecodeStep
 from vllm_overlay.step.eligibility import why_model_is_stock
-from vllm_overlay.step.kinds import Capabilities, all_kinds
+from vllm_overlay.step.graphed import GraphedStep, Staged
+from vllm_overlay.step.kinds import Capabilities, Sampling, all_kinds
 from vllm_overlay.step.output import AsyncTurnOutput
 from vllm_overlay.step.self_check import check_prepare, check_sampling
-from vllm_overlay.turn.messages import Burst, Turn
+from vllm_overlay.turn.messages import Turn
 from vllm_overlay.turn.pacing import Average
 
 
 class _PendingBurst(NamedTuple):
-    burst: Burst
+    turn: Turn
     prompt_step: AsyncModelRunnerOutput | None
     sent_early: Collection[str]
 
 
-class BurstRunner(GPUModelRunner):
+class BurstRunner(RaggedRunner):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.capabilities = Capabilities(why_none="no_full_graphs")
-        self.decode_step: DecodeStep | None = None
+        self.graphed_step: GraphedStep | None = None
+        self._staged: Staged | None = None
         self._pending: _PendingBurst | None = None
         self._turn_start = 0.0
         self._launch_time = Average()
@@ -50,21 +50,21 @@ class BurstRunner(GPUModelRunner):
         if not isinstance(scheduler_output, Turn):
             return super().execute_model(scheduler_output, *args, **kwargs)
 
-        burst, early_part = scheduler_output.burst, scheduler_output.early_part
-        if not burst.follows_prompts:
-            # With no tokens, vLLM updates its requests and blocks, and runs nothing.
-            updates = copy.copy(scheduler_output)
+        turn = scheduler_output
+        prompt_step: Any = None
+        if turn.is_graphed:
+            # With no token total, vLLM updates its requests, and runs nothing.
+            updates = copy.copy(turn)
             updates.total_num_scheduled_tokens = 0
             super().execute_model(updates)
-            self._pending = _PendingBurst(burst, None, ())
-            return None
-
-        super().execute_model(scheduler_output, *args, **kwargs)
-        prompt_step = super().sample_tokens(None)
-        assert isinstance(prompt_step, AsyncModelRunnerOutput)
-        sent_early = early_part.num_scheduled_tokens if early_part else ()
-        self._pending = _PendingBurst(burst, prompt_step, sent_early)
-        return prompt_step if early_part else None
+            if turn.prompt_sampling:
+                prompt_step = self._launch(turn.prompt_sampling)
+        else:
+            super().execute_model(turn, *args, **kwargs)
+            prompt_step = super().sample_tokens(None)
+        sent_early = turn.early_part.num_scheduled_tokens if turn.early_part else ()
+        self._pending = _PendingBurst(turn, prompt_step, sent_early)
+        return prompt_step if sent_early else None
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
@@ -72,33 +72,39 @@ class BurstRunner(GPUModelRunner):
         output: Any
         if pending is None:
             output = super().sample_tokens(grammar_output)
+        elif (burst := pending.turn.burst) is None:
+            output = pending.prompt_step
         else:
-            output = self._launch(*pending)
-        if self.decode_step is not None:  # Warm-up is no guide.
+            assert self.graphed_step is not None
+            if pending.prompt_step:
+                self._staged = self.graphed_step.stage_decode(burst.req_ids)
+            output = self._launch(burst.sampling, burst.num_steps, *pending[1:])
+        if self.graphed_step is not None:  # Warm-up is no guide.
             self._launch_time.add(time.perf_counter() - self._turn_start)
         return output
 
     def _launch(
         self,
-        burst: Burst,
-        prompt_step: AsyncModelRunnerOutput | None,
-        sent_early: Collection[str],
+        sampling: Sampling,
+        num_steps: int | None = None,
+        prompt_step: AsyncModelRunnerOutput | None = None,
+        sent_early: Collection[str] = (),
     ) -> AsyncTurnOutput:
-        assert self.decode_step is not None
-        num_rows = len(burst.req_ids)
-        slots = map(self.req_states.req_id_to_index.__getitem__, burst.req_ids)
-        started = torch.cuda.Event(enable_timing=True)
+        """Run what is staged: a burst of `num_steps`, or else one step with prompts."""
+        step, staged = self.graphed_step, self._staged
+        assert step is not None
+        assert staged is not None
+        started = torch.cuda.Event(enable_timing=True) if num_steps else None
         finished = torch.cuda.Event(enable_timing=True, blocking=True)
-        started.record(self.main_stream)
-        self.decode_step.run(
-            np.fromiter(slots, np.intp, num_rows), burst.sampler, burst.num_steps
-        )
-        results = self.decode_step.buffers.download(
-            num_rows, burst.num_steps, burst.num_logprobs
+        if started:
+            started.record(self.main_stream)
+        step.run(staged, sampling.kind, num_steps or 1)
+        results = step.buffers.download(
+            len(staged.req_ids), num_steps or 1, sampling.num_logprobs
         )
         finished.record(self.main_stream)
         return AsyncTurnOutput(
-            burst,
+            staged.req_ids,
             results,
             started,
             finished,
@@ -107,15 +113,36 @@ class BurstRunner(GPUModelRunner):
             sent_early,
         )
 
+    # vLLM calls these three in this order, at the start of every step.
+
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
-        if self.decode_step is None:
+        if self.graphed_step is None:
             return
         for new in scheduler_output.scheduled_new_reqs:
             assert new.sampling_params is not None
             slot = self.req_states.req_id_to_index[new.req_id]
             max_len = min(self.req_states.max_seq_len[slot], self.max_model_len)
-            self.decode_step.slots.add_request(slot, new.sampling_params, max_len)
+            self.graphed_step.slots.add_request(slot, new.sampling_params, max_len)
+
+    def apply_admission_writes(self) -> None:
+        """Put off to `update_requests`, where they can share a launch."""
+
+    def update_requests(self, scheduler_output: SchedulerOutput) -> None:
+        super().update_requests(scheduler_output)
+        if isinstance(turn := scheduler_output, Turn) and turn.is_graphed:
+            assert self.graphed_step is not None
+            if turn.prompt_sampling:
+                first = copy.copy(turn)
+                first.total_num_scheduled_tokens = sum(
+                    turn.num_scheduled_tokens.values()
+                )
+                self._staged = self.graphed_step.stage_prompts(first)
+            else:
+                assert turn.burst is not None
+                self._staged = self.graphed_step.stage_decode(turn.burst.req_ids)
+        if scheduler_output.scheduled_new_reqs:
+            super().apply_admission_writes()
 
     # Start-up and shutdown
 
@@ -130,13 +157,15 @@ class BurstRunner(GPUModelRunner):
         torch.accelerator.empty_cache()
         num_bytes += max(free_before - torch.accelerator.get_memory_info()[0], 0)
         if profile_only or self.capabilities.why_none:
-            self.decode_step = None
+            self.graphed_step = None
         return num_bytes
 
     def _capture_and_check(self, check: bool) -> Capabilities:
-        step = self.decode_step = DecodeStep(self)
+        step = self.graphed_step = GraphedStep(self)
         if not step.shapes:
             return Capabilities(why_none="no_full_graphs")
+        if not check:  # Only memory is measured, and the largest graphs decide that.
+            step.shapes, step.ragged_shapes = step.shapes[-1:], []
         limit = self.model_config.max_logprobs
         wanted = all_kinds(
             self.vocab_size if limit < 0 else min(limit, self.vocab_size)
@@ -155,10 +184,11 @@ class BurstRunner(GPUModelRunner):
                 return Capabilities(why_none="self_check")
             kinds = [k for k in kinds if _succeeds(k, check_sampling, step, k)]
         failed = tuple(kind for kind in wanted if kind not in kinds)
-        return Capabilities(len(step.shapes), tuple(kinds), failed)
+        max_tokens = max((shape.num_tokens for shape in step.ragged_shapes), default=0)
+        return Capabilities(len(step.shapes), max_tokens, tuple(kinds), failed)
 
     def shutdown(self) -> None:
-        self.decode_step = None
+        self.graphed_step = None
         super().shutdown()
 
 

@@ -14,7 +14,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from vllm_overlay.step.decode import DecodeStep
+from vllm_overlay.step.graphed import GraphedStep, Staged
 from vllm_overlay.step.kinds import NO_LOGPROBS, Processing, SamplerKind
 
 _LAST_TOKEN = 3
@@ -38,16 +38,22 @@ class MismatchError(RuntimeError):
     """A graph does not do what vLLM's eager step does."""
 
 
-def check_prepare(step: DecodeStep) -> None:
-    runner = step.runner
+def check_prepare(step: GraphedStep) -> None:
     num_rows = min(3, len(step.shapes))  # Three leaves a row of padding.
-    with _dummy_batch(
-        step, num_rows, SamplerKind(Processing.TEMPERATURE, NO_LOGPROBS)
-    ) as batch:
+    _check_inputs(step, num_rows, prompt_tokens=0)
+    max_tokens = max((shape.num_tokens for shape in step.ragged_shapes), default=0)
+    if max_tokens > num_rows:
+        _check_inputs(step, num_rows, prompt_tokens=2)
+
+
+def _check_inputs(step: GraphedStep, num_rows: int, prompt_tokens: int) -> None:
+    runner, kind = step.runner, SamplerKind(Processing.TEMPERATURE, NO_LOGPROBS)
+    with _dummy_batch(step, num_rows, kind, prompt_tokens) as (batch, staged):
+        num_tokens = batch.num_tokens
         block_tables, slot_mappings = runner.prepare_attn(batch)
         inputs = {
-            "input_ids": batch.input_ids[:num_rows],
-            "positions": batch.positions[:num_rows],
+            "input_ids": batch.input_ids[:num_tokens],
+            "positions": batch.positions[:num_tokens],
             "seq_lens": batch.seq_lens,
             "query_start_loc": batch.query_start_loc,
             "slot_mappings": slot_mappings,
@@ -58,21 +64,22 @@ def check_prepare(step: DecodeStep) -> None:
                 {}, batch, runner.req_states
             )
             assert embeds is not None
-            inputs["inputs_embeds"] = embeds[:num_rows]
+            inputs["inputs_embeds"] = embeds[:num_tokens]
         for name, value in runner.model_state.prepare_inputs(
             batch, runner.req_states
         ).items():
-            inputs[f"the model's {name}"] = value[..., :num_rows]
+            inputs[f"the model's {name}"] = value[..., :num_tokens]
 
         expected = {name: tensor.clone() for name, tensor in inputs.items()}
         for tensor in inputs.values():
             tensor.zero_()
-        step.prepare_graph(step.stage(batch.idx_mapping_np)).replay()
+        step.gather_block_tables(staged)
+        step.prepare_graph(staged.shape).replay()
         for name, tensor in inputs.items():
             _compare(name, tensor, expected[name])
 
 
-def check_sampling(step: DecodeStep, kind: SamplerKind) -> None:
+def check_sampling(step: GraphedStep, kind: SamplerKind) -> None:
     runner, hidden_states = step.runner, step.manager.hidden_states
     assert hidden_states is not None
     # A size with no padding, so that both sides round alike.
@@ -80,9 +87,9 @@ def check_sampling(step: DecodeStep, kind: SamplerKind) -> None:
     num_rows = sizes[min(1, len(sizes) - 1)]
     hidden_states.normal_()
 
-    with _dummy_batch(step, num_rows, kind) as batch:
+    with _dummy_batch(step, num_rows, kind) as (batch, staged):
         expected, _, _ = runner.sample(hidden_states, batch, None)
-        step.prepare_graph(step.stage(batch.idx_mapping_np)).replay()
+        step.prepare_graph(staged.shape).replay()
         step.sample_graph(kind, num_rows).replay()
         results = step.buffers.download(num_rows, 1, kind.num_logprobs)
         torch.accelerator.synchronize()
@@ -111,9 +118,12 @@ def _compare(name: str, found: Any, expected: torch.Tensor) -> None:
 
 @contextlib.contextmanager
 def _dummy_batch(
-    step: DecodeStep, num_rows: int, kind: SamplerKind
-) -> Iterator[InputBatch]:
-    """Requests that have each sampled one token, prepared by vLLM for the next."""
+    step: GraphedStep, num_rows: int, kind: SamplerKind, prompt_tokens: int = 0
+) -> Iterator[tuple[InputBatch, Staged]]:
+    """Requests that have each sampled one token, prepared both ways for the next.
+
+    With `prompt_tokens`, the first has that many of its prompt still to compute.
+    """
     runner = step.runner
     output = SchedulerOutput.make_empty()
     for row in range(num_rows):
@@ -123,26 +133,30 @@ def _dummy_batch(
             logprobs=None if kind.num_logprobs == NO_LOGPROBS else kind.num_logprobs,
             **_FEATURES[kind.processing],
         )
-        prompt = [1, 2][: 1 + row % 2]
+        num_left = 0 if row else prompt_tokens
+        prompt = [1, 2, 4, 5][: 1 + row % 2 + num_left]
         request = Request(f"_overlay_check_{row}", prompt, params, None)
-        request.num_computed_tokens = len(prompt)
+        request.num_computed_tokens = len(prompt) - num_left
         block_ids = tuple([row + 1] for _ in runner.kv_cache_config.kv_cache_groups)
         output.scheduled_new_reqs.append(
             NewRequestData.from_request(request, block_ids, prompt)
         )
-        output.num_scheduled_tokens[request.request_id] = 1
+        output.num_scheduled_tokens[request.request_id] = num_left or 1
     try:
         runner.execute_model(output)  # With no token total yet, this only admits them.
-        output.total_num_scheduled_tokens = num_rows
+        output.total_num_scheduled_tokens = sum(output.num_scheduled_tokens.values())
         state, _ = runner.gather_batch_req_state(output, dummy_run=False)
         assert state is not None
         runner.postprocess_sampled(
             torch.from_numpy(state.idx_mapping_np).to(runner.device),
             torch.full((num_rows, 1), _LAST_TOKEN, device=runner.device),
-            num_sampled=step.buffers.ones,
+            num_sampled=torch.from_numpy(~state.is_prefilling_np)
+            .to(runner.device)
+            .int(),
             num_rejected=step.buffers.zeros,
         )
-        yield runner.prepare_inputs(output, state, step.shapes[num_rows - 1], 0)
+        staged = step.stage_prompts(output)
+        yield runner.prepare_inputs(output, state, staged.shape, 0), staged
     finally:
         cleanup = SchedulerOutput.make_empty()
         cleanup.finished_req_ids = set(output.num_scheduled_tokens)

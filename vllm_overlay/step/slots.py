@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from vllm.sampling_params import SamplingParams
 from vllm.utils.math_utils import round_up
-from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.sample.bad_words import BadWordsState
@@ -28,6 +28,7 @@ class Columns(NamedTuple, Generic[Array]):
     parking_ids: Array  # [max_num_reqs, MAX_PARKING_IDS], padded with -1
     max_len: Array
     prompt_len: Array
+    prefill_len: Array
     mrope_delta: Array
     seed: Array
     temperature: Array
@@ -57,7 +58,7 @@ def get_processors(
 
 
 class SlotTable:
-    """All columns share one buffer, so a turn with admissions costs one upload."""
+    """All columns share one buffer, which is written whole after any admission."""
 
     def __init__(self, runner: GPUModelRunner) -> None:
         assert runner.sampler is not None
@@ -69,6 +70,7 @@ class SlotTable:
             parking_ids=np.full((len(zeros), MAX_PARKING_IDS), -1, np.int32),
             max_len=zeros.copy(),
             prompt_len=runner.req_states.prompt_len.np,
+            prefill_len=runner.req_states.prefill_len.np,
             mrope_delta=zeros if rope is None else rope.prefill_delta.np,
             seed=sampling.seeds.np,
             temperature=sampling.temperature.np,
@@ -90,7 +92,10 @@ class SlotTable:
         self._spans = [
             slice(i, i + column.nbytes) for i, column in zip(starts, self._np)
         ]
-        self._buffer = torch.zeros(starts[-1], dtype=torch.uint8, device=runner.device)
+        self.words = StagedWriteTensor(
+            (1, int(starts[-1]) // 4), torch.int32, runner.device
+        )
+        self._buffer = self.words.gpu[0].view(torch.uint8)
         self.gpu: Columns[torch.Tensor] = Columns._make(
             self._buffer[span].view(torch.from_numpy(column).dtype).view(column.shape)
             for span, column in zip(self._spans, self._np)
@@ -106,10 +111,10 @@ class SlotTable:
         self._np.max_len[slot] = max_len
         self._is_stale = True
 
-    def upload(self) -> None:
+    def stage(self) -> None:
         if self._is_stale:
             packed = np.empty(len(self._buffer), np.uint8)
             for span, column in zip(self._spans, self._np):
                 packed[span] = column.reshape(-1).view(np.uint8)
-            async_tensor_h2d(packed, out=self._buffer)
+            self.words.stage_write(0, 0, packed.view(np.int32))
             self._is_stale = False

@@ -9,28 +9,41 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.outputs import ModelRunnerOutput
 
 
 class CountingScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._reset_counts()
+        self._stock_reasons: dict[int, str] = {}  # by the id of a turn in flight
 
     def _reset_counts(self) -> None:
         self._num_turns = self._num_graph_steps = 0
         self._num_stock_steps: Counter[str] = Counter()
 
-    def count_turn(self, num_graph_steps: int, stock_reason: str | None) -> None:
+    def count_turn(
+        self, turn: SchedulerOutput, num_graph_steps: int, stock_reason: str | None
+    ) -> None:
         """`stock_reason` says why the turn's first step is not a graph step."""
         self._num_turns += 1
         self._num_graph_steps += num_graph_steps
         if stock_reason is not None:
-            self._num_stock_steps[stock_reason] += 1
+            self._stock_reasons[id(turn)] = stock_reason
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        if reason := self._stock_reasons.pop(id(scheduler_output), None):
+            # A forward pass that missed its graph is the greater loss.
+            self._num_stock_steps[model_runner_output.cudagraph_miss or reason] += 1
+        return super().update_from_output(scheduler_output, model_runner_output)
 
     def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:
         stats = super().make_stats(*args, **kwargs)
-        if stats is not None and self._num_turns:
+        if stats is not None and (self._num_turns or self._num_stock_steps):
             stats.extension_stats = {
                 "turns": self._num_turns,
                 "graph_steps": self._num_graph_steps,
@@ -48,7 +61,7 @@ class _StockScheduler(CountingScheduler):
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         output = super().schedule(throttle_prefills)
         if output.total_num_scheduled_tokens:
-            self.count_turn(0, self._reason)
+            self.count_turn(output, 0, self._reason)
         return output
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_overlay.step.kinds import SamplerKind
+from vllm_overlay.step.kinds import Sampling
 
 
 class Burst(NamedTuple):
@@ -14,23 +14,24 @@ class Burst(NamedTuple):
 
     req_ids: list[str]
     num_steps: int
-    sampler: SamplerKind
-    num_logprobs: int  # wanted, where the sampler may compute more
-    # The scheduled step has prompts in it, so vLLM runs it, and the burst follows.
-    # Otherwise the scheduled step is the burst's first.
-    follows_prompts: bool
+    sampling: Sampling
 
 
 @dataclass(kw_only=True)
 class Turn(SchedulerOutput):
-    """The inherited fields describe the turn's first step."""
+    """The inherited fields describe the turn's first step.
 
-    burst: Burst
+    If that has prompts in it, the burst follows it. Otherwise it is the burst's first.
+    """
+
+    is_graphed: bool  # the first step; vLLM runs it if not
+    prompt_sampling: Sampling | None  # for a graphed first step with prompts
+    burst: Burst | None
     # Tokens that each request computes in all steps, less those in `early_part`.
     num_tokens_to_settle: dict[str, int] = field(repr=False)
 
 
 @dataclass(slots=True, kw_only=True)
 class TurnOutput(ModelRunnerOutput):
-    step_seconds: float  # the device's time for one step of this burst
+    step_seconds: float | None  # the device's time for one step of the burst, if any
     worker_seconds: float  # the host's time to launch a turn, averaged

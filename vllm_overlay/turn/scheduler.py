@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+from collections.abc import Collection
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -13,8 +14,13 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from vllm_overlay.log import logger
-from vllm_overlay.step.eligibility import Needs, choose_sampler, needs_of
-from vllm_overlay.step.kinds import Capabilities
+from vllm_overlay.step.eligibility import (
+    Needs,
+    choose_sampler,
+    needs_of,
+    why_prompts_are_stock,
+)
+from vllm_overlay.step.kinds import Capabilities, Sampling
 from vllm_overlay.turn.counting import CountingScheduler
 from vllm_overlay.turn.kv_shortcuts import with_shortcuts
 from vllm_overlay.turn.messages import Burst, Turn, TurnOutput
@@ -71,22 +77,23 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         scheduled = map(self.requests.__getitem__, first.num_scheduled_tokens)
         rows = [request for request in scheduled if not request.is_prefill_chunk]
         req_ids = [request.request_id for request in rows]
-        needs = set(map(self._needs.__getitem__, req_ids))
-        choice = (
-            choose_sampler(needs, len(rows), self._capabilities) if rows else "prompt"
+        choice = self._choose_sampler(req_ids) if rows else None
+        first_choice = (
+            self._choose_for_prompts(first, prompt_ids) if prompt_ids else choice
         )
-        if isinstance(choice, str):
-            if rows:
-                logger.info_once(
-                    "vllm-overlay: some steps run on vLLM's own path: %s.", choice
-                )
-            self.count_turn(0, choice)
-            return first
+        reason = first_choice if isinstance(first_choice, str) else None
+        if reason:
+            logger.info_once(
+                "vllm-overlay: some steps run on vLLM's own path: %s.", reason
+            )
 
-        extra_steps = self._reserve_steps(first, rows, self._choose_num_steps() - 1)
-        num_steps = max(extra_steps) + (not prompt_ids)
-        self.count_turn(num_steps, "prompt" if prompt_ids else None)
-        if not num_steps:
+        burst, extra_steps = None, []
+        if isinstance(choice, Sampling):
+            extra_steps = self._reserve_steps(first, rows, self._choose_num_steps() - 1)
+            if num_steps := max(extra_steps) + (not prompt_ids):
+                burst = Burst(req_ids, num_steps, choice)
+        if reason and not burst:
+            self.count_turn(first, 0, reason)
             return first
 
         to_settle = dict(first.num_scheduled_tokens)
@@ -98,19 +105,37 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
             to_settle[request.request_id] += steps
         turn = Turn(
             **{name: getattr(first, name) for name in _OUTPUT_FIELDS},
-            burst=Burst(req_ids, num_steps, *choice, follows_prompts=bool(prompt_ids)),
+            is_graphed=not reason,
+            prompt_sampling=first_choice
+            if prompt_ids and isinstance(first_choice, Sampling)
+            else None,
+            burst=burst,
             num_tokens_to_settle=to_settle,
         )
-        self._send_first_tokens_early(turn, prompt_ids)
+        self.count_turn(turn, max(extra_steps, default=0) + turn.is_graphed, reason)
+        if burst:
+            self._send_first_tokens_early(turn, prompt_ids)
         return turn
+
+    def _choose_sampler(self, req_ids: Collection[str]) -> Sampling | str:
+        needs = set(map(self._needs.__getitem__, req_ids))
+        return choose_sampler(needs, len(req_ids), self._capabilities)
+
+    def _choose_for_prompts(
+        self, step: SchedulerOutput, prompt_ids: list[str]
+    ) -> Sampling | str:
+        return why_prompts_are_stock(
+            map(self.requests.__getitem__, prompt_ids),
+            step.total_num_scheduled_tokens,
+            self._capabilities,
+        ) or self._choose_sampler(step.num_scheduled_tokens)
 
     def _choose_num_steps(self) -> int:
         if self._fixed_steps is not None:
             return self._fixed_steps
         if self._inflight_prefills:
-            return (
-                1  # Decoding beside the prompt's next chunk costs the device nothing.
-            )
+            # Decoding beside the prompt's next chunk costs the device nothing.
+            return 1
         return choose_num_steps(
             self._step_seconds, self._engine_time.seconds, self._worker_seconds
         )
@@ -189,7 +214,7 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
                 scheduler_output.num_tokens_to_settle
             )
         if isinstance(model_runner_output, TurnOutput):
-            self._step_seconds = model_runner_output.step_seconds
+            self._step_seconds = model_runner_output.step_seconds or self._step_seconds
             self._worker_seconds = model_runner_output.worker_seconds
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         self._busy_since = start if self.running else None

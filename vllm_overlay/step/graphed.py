@@ -1,77 +1,103 @@
-"""The decode step, as three graphs: prepare, vLLM's own forward pass, and sample.
+"""A step, as three graphs: prepare, vLLM's own forward pass, and sample.
 
-Frozen at capture: the padded batch size, the kind of sampling, `max_model_len` as the
-longest sequence, and every address. Read at replay: vLLM's request state and block
-tables, the slot table, and the burst's buffers.
+Frozen at capture: the padded numbers of rows and tokens, the kind of sampling,
+`max_model_len` as the longest sequence, and every address. Read at replay: vLLM's
+request state and block tables, the slot table, and the burst's buffers.
 """
 
 import bisect
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from vllm.compilation.cudagraph_pool import capture_pool
 from vllm.config import CUDAGraphMode
-from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
+from vllm_overlay.graphs.runner import Shape, is_ragged
 from vllm_overlay.step.buffers import BurstBuffers
 from vllm_overlay.step.kernels import begin_step, record_step
 from vllm_overlay.step.kinds import NO_LOGPROBS, Processing, SamplerKind
 from vllm_overlay.step.sampling import sample
 from vllm_overlay.step.slots import SlotTable
+from vllm_overlay.step.upload import PackedUpload
 
-Shape = BatchExecutionDescriptor
+
+class Staged(NamedTuple):
+    """A batch whose plan is on the device."""
+
+    req_ids: list[str]  # by row
+    shape: Shape
 
 
-class DecodeStep:
+class GraphedStep:
     def __init__(self, runner: GPUModelRunner) -> None:
         assert runner.cudagraph_manager is not None
         self.runner = runner
         self.manager = runner.cudagraph_manager
         self.slots = SlotTable(runner)
-        self.buffers = BurstBuffers(runner.max_num_reqs, runner.device)
+        self.buffers = BurstBuffers(
+            runner.max_num_reqs, runner.max_num_tokens, runner.device
+        )
+        self._upload = PackedUpload(runner, [self.slots.words, self.buffers.plan])
 
         # shapes[n - 1] is the forward graph that vLLM would pick for n decoding rows.
+        # Ragged graphs serve only if there are no others.
         self.shapes: list[Shape] = []
         for num_rows in range(1, runner.max_num_reqs + 1):
             shape = self.manager.dispatch(num_rows, num_rows, 1, 0, max_query_len=1)
-            if shape.cg_mode != CUDAGraphMode.FULL or shape not in self.manager.graphs:
+            if shape.cg_mode != CUDAGraphMode.FULL or (
+                is_ragged(shape) and self.manager.cudagraph_mode.separate_routine()
+            ):
                 break
             self.shapes.append(shape)
+        self.ragged_shapes = list(filter(is_ragged, self.manager.graphs))
         self._prepare_graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         self._sample_graphs: dict[tuple[SamplerKind, int], torch.cuda.CUDAGraph] = {}
         self.sample_sizes: dict[SamplerKind, list[int]] = {}
 
     # Replay
 
-    def run(
-        self, idx_mapping_np: np.ndarray, kind: SamplerKind, num_steps: int
-    ) -> None:
-        shape = self.stage(idx_mapping_np)
-        prepare_graph = self.prepare_graph(shape)
-        sample_graph = self.sample_graph(kind, len(idx_mapping_np))
+    def stage_decode(self, req_ids: list[str]) -> Staged:
+        slots = map(self.runner.req_states.req_id_to_index.__getitem__, req_ids)
+        self._stage(np.fromiter(slots, np.intp), np.ones(len(req_ids), np.intp))
+        return Staged(req_ids, self.shapes[len(req_ids) - 1])
+
+    def stage_prompts(self, output: SchedulerOutput) -> Staged:
+        """vLLM orders the rows, and says whether they all compute as decodes."""
+        batch, uniform_len = self.runner.gather_batch_req_state(output, dummy_run=False)
+        assert batch is not None
+        self._stage(batch.idx_mapping_np, batch.num_scheduled_tokens)
+        shape = self.manager.dispatch(
+            len(batch.req_ids), batch.num_tokens, uniform_len, 0
+        )
+        return Staged(batch.req_ids, shape)
+
+    def _stage(self, idx_mapping_np: np.ndarray, query_lens: np.ndarray) -> None:
+        self.slots.stage()
+        self.buffers.stage(idx_mapping_np, query_lens)
+        self._upload.launch()
+
+    def run(self, staged: Staged, kind: SamplerKind, num_steps: int) -> None:
+        self.gather_block_tables(staged)
+        prepare_graph = self.prepare_graph(staged.shape)
+        sample_graph = self.sample_graph(kind, len(staged.req_ids))
         for _ in range(num_steps):
             prepare_graph.replay()
-            self.manager.run_fullgraph(shape)
+            self.manager.run_fullgraph(staged.shape)
             sample_graph.replay()
 
-    def stage(self, idx_mapping_np: np.ndarray) -> Shape:
-        """Put in place all that stays the same through a burst."""
-        num_rows = len(idx_mapping_np)
-        shape = self.shapes[num_rows - 1]
-        self.slots.upload()
-        self.buffers.upload(idx_mapping_np)
+    def gather_block_tables(self, staged: Staged) -> None:
         self.runner.block_tables.gather_block_tables(
-            self.buffers.idx_mapping[:num_rows],
-            num_reqs_padded=_num_rows(shape),
+            self.buffers.idx_mapping[: len(staged.req_ids)],
+            num_reqs_padded=_num_rows(staged.shape),
             num_computed_tokens=self.runner.req_states.num_computed_tokens.gpu,
         )
-        return shape
 
     def prepare_graph(self, shape: Shape) -> torch.cuda.CUDAGraph:
         return self._prepare_graphs[shape]
@@ -83,12 +109,12 @@ class DecodeStep:
     # Capture
 
     def capture_prepare(self) -> None:
-        for shape in dict.fromkeys(reversed(self.shapes)):
+        for shape in dict.fromkeys([*self.ragged_shapes, *reversed(self.shapes)]):
             batch = InputBatch.make_dummy(
                 _num_rows(shape),
                 shape.num_tokens,
                 self.runner.input_buffers,
-                uniform_token_count=1,
+                max_query_len=shape.uniform_token_count or shape.num_tokens,
             )
             batch.seq_lens_cpu_upper_bound.fill_(self.runner.max_model_len)
             prepare = functools.partial(self._prepare, batch)
@@ -100,9 +126,8 @@ class DecodeStep:
         if kind.processing == Processing.ALL or kind.num_logprobs != NO_LOGPROBS:
             sizes = _thinned(sizes)
         self._warm_up(functools.partial(self._sample, kind, sizes[0]))
-        for size in reversed(
-            sizes
-        ):  # The smaller graphs reuse the largest one's memory.
+        # The smaller graphs reuse the largest one's memory.
+        for size in reversed(sizes):
             graph = self._capture(functools.partial(self._sample, kind, size))
             self._sample_graphs[kind, size] = graph
         self.sample_sizes[kind] = sizes
@@ -111,8 +136,8 @@ class DecodeStep:
         """Compile kernels and allocate workspaces outside the capture."""
         assert self.manager.hidden_states is not None
         self.manager.hidden_states.normal_()
-        # No slot has a length limit above 0 yet, so this row parks and is harmless.
-        self.stage(np.zeros(1, np.intp))
+        # No request holds this slot yet, and admission resets what a step changes.
+        self._stage(np.zeros(1, np.intp), np.ones(1, np.intp))
         self.buffers.step.zero_()
         work()
 
@@ -157,9 +182,9 @@ class DecodeStep:
         if runner.uses_inputs_embeds:
             state.dummy_inputs_embeds(num_tokens, batch.input_ids)  # Embeds these ids.
         if state.rope_state is not None:
-            delta = self.slots.gpu.mrope_delta[buffers.idx_mapping[:num_rows]]
-            state.rope_state.get_positions(num_rows).copy_(
-                batch.positions[:num_rows] + delta
+            slots = buffers.idx_mapping[buffers.token_rows[:num_tokens]]
+            state.rope_state.get_positions(num_tokens).copy_(
+                batch.positions + self.slots.gpu.mrope_delta[slots]
             )
 
     def _sample(self, kind: SamplerKind, num_rows: int) -> None:
@@ -173,7 +198,7 @@ class DecodeStep:
         runner.postprocess_sampled(
             buffers.live_idx_mapping[:num_rows],
             sampled.view(-1, 1),
-            num_sampled=buffers.ones,
+            num_sampled=buffers.num_sampled,
             num_rejected=buffers.zeros,
             query_start_loc=runner.input_buffers.query_start_loc,
         )

@@ -1,0 +1,1 @@
+"""Which FULL graphs of the forward pass vLLM captures."""

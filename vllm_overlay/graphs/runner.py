@@ -1,0 +1,83 @@
+"""vLLM's GPU model runner, with ragged graphs wherever they are known to be safe."""
+
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.distributed.parallel_state import get_tp_group
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
+
+from vllm_overlay.graphs.sizes import bytes_per_token
+from vllm_overlay.log import logger
+from vllm_overlay.step.eligibility import why_model_keeps_vllms_graphs
+
+Shape = BatchExecutionDescriptor
+
+
+def is_ragged(shape: Shape) -> bool:
+    """A FULL graph that takes any number of tokens from each request."""
+    return (
+        shape.cg_mode == CUDAGraphMode.FULL
+        and shape.uniform_token_count is None
+        and shape.max_query_len is None
+    )
+
+
+class RaggedRunner(GPUModelRunner):
+    def supports_ragged_cudagraphs(self, support: AttentionCGSupport) -> bool:
+        return super().supports_ragged_cudagraphs(
+            support
+        ) and not why_model_keeps_vllms_graphs(self)
+
+    def prepare_inputs(
+        self,
+        scheduler_output: SchedulerOutput,
+        batch_req_state: BatchReqState,
+        batch_desc: Shape,
+        num_active_loras: int,
+    ) -> InputBatch:
+        batch = super().prepare_inputs(
+            scheduler_output, batch_req_state, batch_desc, num_active_loras
+        )
+        if is_ragged(batch_desc):
+            # As at capture, so FlashAttention 3 plans for the kernel in the graph.
+            batch.max_query_len = batch_desc.num_tokens
+        return batch
+
+    def capture_model(self, *, profile_only: bool = False) -> int:
+        assert self.cudagraph_manager is not None
+        if self.cudagraph_manager.cudagraph_mode == CUDAGraphMode.FULL_AND_RAGGED:
+            self._drop_graphs_that_do_not_fit()
+        return super().capture_model(profile_only=profile_only)
+
+    def _drop_graphs_that_do_not_fit(self) -> None:
+        """Beforehand, since a rank that failed in a capture would hang the others."""
+        torch.accelerator.empty_cache()
+        free = torch.tensor(torch.accelerator.get_memory_info()[0], device="cpu")
+        torch.distributed.all_reduce(
+            free, torch.distributed.ReduceOp.MIN, get_tp_group().cpu_group
+        )
+        limit = int(free) // bytes_per_token(self.vllm_config)
+        sizes = self.compilation_config.prefill_cudagraph_capture_token_sizes or []
+        if max(sizes, default=0) <= limit:
+            return
+        logger.warning(
+            "vllm-overlay: graphs for over %d tokens do not fit in the %d MiB that "
+            "are free, so such steps run without one. A smaller KV cache makes room.",
+            limit,
+            int(free) >> 20,
+        )
+        sizes[:] = (size for size in sizes if size <= limit)
+        manager: Any = self.cudagraph_manager
+        self.cudagraph_manager = type(manager)(
+            self.vllm_config,
+            self.device,
+            manager.cudagraph_mode,
+            manager.decode_max_reqs,
+        )
+        if self.speculator is not None:
+            self.speculator.init_cudagraph_manager(manager.cudagraph_mode)
