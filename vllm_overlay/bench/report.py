@@ -81,7 +81,12 @@ def _gpu_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
 
 def _host_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
     table = _table(
-        "steps/turn", "launches/step", "waits/turn", "engine CPU µs/token", "vs stock"
+        "steps/turn",
+        "launches/step",
+        "per mixed step",
+        "waits/turn",
+        "engine CPU µs/token",
+        "vs stock",
     )
     for workload in servers["stock"]["workloads"]:
         rows = {name: server["workloads"][workload] for name, server in servers.items()}
@@ -102,6 +107,7 @@ def _host_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
                 name,
                 f"{counts['steps'] / turns:.1f}",
                 f"{counts['launches'] / steps:.1f}",
+                f"{counts['mixed_launches'] / max(counts['mixed_steps'], 1):.1f}",
                 f"{counts['waits'] / turns:.1f}",
                 f"{statistics.median(costs[name]):.1f}" if is_timed else "",
                 _ratio(costs[name], costs["stock"])
@@ -109,5 +115,5 @@ def _host_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
                 else "",
             )
     return table, [
-        "Decode turns of a cut-down model on an emulated device. These are not speeds."
+        "Counts for a cut-down model on an emulated device. These are not speeds."
     ]

@@ -1,4 +1,4 @@
-"""Adds up the meter's readings over a worker's decode turns, for the benchmark."""
+"""Adds up the meter's readings over a worker's turns, for the benchmark."""
 
 import contextlib
 import threading
@@ -36,8 +36,17 @@ class TurnMeter:
         self._turns: list[_DecodeTurn] = []
         self._current: _DecodeTurn | None = None
         self._turn_start = 0.0
+        self._has_prompts = self._is_overlay_turn = False
+        self._mixed_launches: list[int] = []  # of each step that admitted requests
 
     def begin_turn(self, output: SchedulerOutput) -> None:
+        # Let the engine's output thread finish. Beside the emulator, which drops the
+        # GIL at every operation, it would spend its time on failed wake-ups.
+        time.sleep(0.02)
+        self._has_prompts = bool(output.scheduled_new_reqs)
+        if self._has_prompts:
+            self._mixed_launches.append(0)
+        self._is_overlay_turn = hasattr(output, "burst")
         previous, self._current, now = self._current, None, _host_seconds()
         rows = len(output.num_scheduled_tokens)
         if (
@@ -61,12 +70,16 @@ class TurnMeter:
         launches, waits = METER.launches, METER.waits
         with meter.counting() if self._counts_operations else contextlib.nullcontext():
             yield
+        if self._has_prompts:
+            self._mixed_launches[-1] += METER.launches - launches
+            # The overlay launches such a step in one call, and its burst in the next.
+            self._has_prompts = not self._is_overlay_turn
         if self._current:
             self._current.launches += METER.launches - launches
             self._current.waits += METER.waits - waits
 
     def totals(self) -> dict[str, float]:
-        """Over the turns with a nearly full batch, so not while it fills or drains."""
+        """Decode turns count only with a nearly full batch."""
         most = max((turn.rows for turn in self._turns), default=0)
         turns = [turn for turn in self._turns if turn.rows >= 0.9 * most]
         return {
@@ -74,6 +87,8 @@ class TurnMeter:
             "steps": sum(turn.steps for turn in turns),
             "launches": sum(turn.launches for turn in turns),
             "waits": sum(turn.waits for turn in turns),
+            "mixed_steps": len(self._mixed_launches),
+            "mixed_launches": sum(self._mixed_launches),
             "cpu_seconds": sum(turn.cpu_seconds or 0 for turn in turns),
             "tokens": sum(turn.tokens for turn in turns if turn.cpu_seconds),
         }
