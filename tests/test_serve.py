@@ -1,6 +1,7 @@
 """A real `vllm serve`, as clients see it."""
 
 import json
+import re
 import time
 import urllib.request
 
@@ -84,9 +85,7 @@ def test_one_line_says_what_is_on(server):
         if "vllm-overlay is" in line
     ]
     assert len(lines) == 1
-    assert (
-        "is on: graphed decode steps for up to 4 requests, 4 steps a turn." in lines[0]
-    )
+    assert re.search(r"is on: .* 4 requests and \d+ tokens, 4 steps a turn\.", lines[0])
 
 
 def test_completions_equal_stock_streaming_or_not(server, stock):

@@ -60,9 +60,7 @@ class Overlay(EngineExtension):
             )
             reason = capabilities.why_none
         if reason is not None:
-            logger.info(
-                "vllm-overlay runs no bursts, and leaves each step to vLLM: %s.", reason
-            )
+            _log_without_bursts(vllm_config, executor, reason)
             return counting_variant(default, reason)
 
         steps, tokens = self._settings.steps, capabilities.max_tokens
@@ -85,6 +83,27 @@ class Overlay(EngineExtension):
         from vllm_overlay.metrics import OverlayStatLogger
 
         return [OverlayStatLogger]
+
+
+def _log_without_bursts(
+    config: "VllmConfig", executor: "Executor", reason: str
+) -> None:
+    num_tokens = 0
+    if not why_config_keeps_vllms_graphs(config):
+        num_tokens = min(executor.collective_rpc(_max_ragged_tokens))
+    if num_tokens:
+        logger.info(
+            "vllm-overlay is on: graphed forward passes for up to %d tokens; off for "
+            "bursts (%s).",
+            num_tokens,
+            reason,
+        )
+    else:
+        logger.info("vllm-overlay is off, and vLLM's own path runs: %s.", reason)
+
+
+def _max_ragged_tokens(worker: Any) -> int:
+    return worker.model_runner.max_ragged_tokens()
 
 
 def _capabilities(worker: Any) -> Capabilities:

@@ -73,7 +73,8 @@ def test_configuration(models, stock, reason, options):
     with Engine(models("dense"), steps=4, **options) as engine:
         run = engine.run(JOBS)
     assert_same_output(JOBS, run, stock.run(JOBS))
-    assert (run.counts["graph"], run.stock_reasons) == (0, {reason})
+    others = {"no_ragged_graphs"} if reason == "custom_worker" else set()
+    assert (run.counts["graph"], run.stock_reasons) == (0, {reason} | others)
 
 
 def _scheduler_name(llm):

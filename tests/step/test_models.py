@@ -6,13 +6,13 @@ from tests.support.engine import Engine, Job, assert_same
 from tests.support.mixes import greedy, random_mix
 
 
-def run_both(model, jobs, steps=5, **options):
+def run_both(model, jobs, steps=5, reasons=("prompt_logprobs",), **options):
     with Engine(model, overlay="0", **options) as engine:
         expected = engine.run(jobs)
     with Engine(model, steps=steps, **options) as engine:
         run = engine.run(jobs)
     assert_same(jobs, run, expected)
-    assert run.stock_reasons <= {"prompt_logprobs"}
+    assert run.stock_reasons <= set(reasons)
     return run
 
 
@@ -98,7 +98,12 @@ def _histories(llm):
     ids=str,
 )
 def test_attention_backend(models, attention):
-    run_both(models("dense"), random_mix(304), attention_config=attention)
+    reasons = ["prompt_logprobs"]
+    if attention.get("flash_attn_version") == 2:
+        reasons.append("no_ragged_graphs")
+    run_both(
+        models("dense"), random_mix(304), reasons=reasons, attention_config=attention
+    )
 
 
 @pytest.mark.cuda

@@ -89,7 +89,11 @@ def _start(model, env, before, options):
         env, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_MAX_NUM_BAD_WORDS="6"
     )
     from vllm import LLM
+    from vllm.platforms import current_platform
 
+    # Elsewhere the default backend has no ragged graphs.
+    if current_platform.is_cuda() and not current_platform.is_device_capability(90):
+        options = {"attention_config": {"backend": "TRITON_ATTN"}} | options
     if before:
         before()
     _llm = LLM(model, **options)

@@ -18,7 +18,7 @@ TEXT = dict(
     num_attention_heads=2,
     num_key_value_heads=2,
     head_dim=64,
-    max_position_embeddings=1024,
+    max_position_embeddings=2048,
     initializer_range=0.2,
     bos_token_id=None,
     pad_token_id=None,
@@ -76,7 +76,37 @@ MODELS = {
         )
     ),
     "vision": _vision_model,
+    "mamba": lambda: hf.FalconH1ForCausalLM(
+        hf.FalconH1Config(
+            **TEXT,
+            mamba_d_ssm=64,
+            mamba_n_heads=2,
+            mamba_d_head=32,
+            mamba_d_state=16,
+            mamba_chunk_size=16,
+        )
+    ),
 }
+
+
+def speculation(method, target, folder):
+    """A `speculative_config` with three drafts. EAGLE heads have random weights."""
+    config = {"method": method, "num_speculative_tokens": 3}
+    if method == "draft_model":
+        return config | {"model": target}
+    if method.startswith("eagle"):
+        head = hf.LlamaConfig(
+            **TEXT | {"num_hidden_layers": 1},
+            architectures=["LlamaForCausalLM"],
+            draft_vocab_size=VOCAB_SIZE,
+            eagle_aux_hidden_state_layer_ids=[0, 1, 2],
+        )
+        head.save_pretrained(folder)
+        return config | {
+            "model": str(folder),
+            "draft_load_config": {"load_format": "dummy"},
+        }
+    return config
 
 
 def save_model(name, folder):

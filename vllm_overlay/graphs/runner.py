@@ -28,6 +28,11 @@ def is_ragged(shape: Shape) -> bool:
 
 
 class RaggedRunner(GPUModelRunner):
+    def max_ragged_tokens(self) -> int:
+        assert self.cudagraph_manager is not None
+        shapes = filter(is_ragged, self.cudagraph_manager.graphs)
+        return max((shape.num_tokens for shape in shapes), default=0)
+
     def supports_ragged_cudagraphs(self, support: AttentionCGSupport) -> bool:
         return super().supports_ragged_cudagraphs(
             support

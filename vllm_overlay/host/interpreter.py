@@ -9,6 +9,7 @@ from typing import Any
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
+from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
@@ -32,6 +33,7 @@ def install() -> None:
     interpreted = functools.cache(InterpretedFunction)
     JITFunction.__call__ = lambda self, *a, **kw: interpreted(self.fn)(*a, **kw)
     JITFunction.run = lambda self, *a, **kw: interpreted(self.fn).run(*a, **kw)
+    Autotuner._bench = lambda *args, **kwargs: [0.0]  # So the first config wins.
     libdevice.log1p = lambda x: tl.log(1.0 + x)
 
     # The interpreter rewrites all of `tl` on every call of a device function, which is

@@ -16,10 +16,9 @@ from vllm.compilation.cudagraph_pool import capture_pool
 from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-from vllm_overlay.graphs.runner import Shape, is_ragged
+from vllm_overlay.graphs.runner import RaggedRunner, Shape, is_ragged
 from vllm_overlay.step.buffers import BurstBuffers
 from vllm_overlay.step.kernels import begin_step, record_step
 from vllm_overlay.step.kinds import NO_LOGPROBS, Processing, SamplerKind
@@ -36,7 +35,7 @@ class Staged(NamedTuple):
 
 
 class GraphedStep:
-    def __init__(self, runner: GPUModelRunner) -> None:
+    def __init__(self, runner: RaggedRunner) -> None:
         assert runner.cudagraph_manager is not None
         self.runner = runner
         self.manager = runner.cudagraph_manager

@@ -184,8 +184,9 @@ class BurstRunner(RaggedRunner):
                 return Capabilities(why_none="self_check")
             kinds = [k for k in kinds if _succeeds(k, check_sampling, step, k)]
         failed = tuple(kind for kind in wanted if kind not in kinds)
-        max_tokens = max((shape.num_tokens for shape in step.ragged_shapes), default=0)
-        return Capabilities(len(step.shapes), max_tokens, tuple(kinds), failed)
+        return Capabilities(
+            len(step.shapes), self.max_ragged_tokens(), tuple(kinds), failed
+        )
 
     def shutdown(self) -> None:
         self.graphed_step = None

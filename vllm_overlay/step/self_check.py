@@ -41,8 +41,7 @@ class MismatchError(RuntimeError):
 def check_prepare(step: GraphedStep) -> None:
     num_rows = min(3, len(step.shapes))  # Three leaves a row of padding.
     _check_inputs(step, num_rows, prompt_tokens=0)
-    max_tokens = max((shape.num_tokens for shape in step.ragged_shapes), default=0)
-    if max_tokens > num_rows:
+    if step.runner.max_ragged_tokens() > num_rows:
         _check_inputs(step, num_rows, prompt_tokens=2)
 
 
