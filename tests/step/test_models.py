@@ -65,7 +65,7 @@ def test_a_multimodal_model_is_fast_for_text_and_right_for_images(models):
         runs = engine.run(text), engine.run(both)
     assert_same(text, runs[0], expected[0])
     assert_same(both, runs[1], expected[1])
-    assert [run.stock_reasons for run in runs] == [set(), {"multimodal"}]
+    assert [run.stock_reasons for run in runs] == [{"prompt_logprobs"}, {"multimodal"}]
 
 
 @pytest.mark.ranks(2)

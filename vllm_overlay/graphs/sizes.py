@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from vllm.config.utils import is_runtime_default
 from vllm.utils.math_utils import round_up
-from vllm.utils.torch_utils import get_dtype_size
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -42,7 +41,9 @@ def work_per_token(config: "VllmConfig") -> int:
 def bytes_per_token(config: "VllmConfig") -> int:
     """Twice a layer's activations: the warm-up does not use the graph's pool."""
     hidden, width = _layer_widths(config)
-    return 2 * (8 * hidden + 3 * width) * get_dtype_size(config.model_config.dtype)
+    dtype = config.model_config.dtype
+    assert not isinstance(dtype, str)
+    return 2 * (8 * hidden + 3 * width) * dtype.itemsize
 
 
 def max_graph_tokens(config: "VllmConfig") -> int:
