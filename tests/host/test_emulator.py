@@ -203,3 +203,15 @@ def test_the_meter_counts_work_on_device_data_alone():
 
     assert count(on_device(1, 2)) == (2, 1)
     assert count(on_device(1, 2).cpu()) == (0, 0)
+
+
+@emulated
+def test_the_meter_counts_copies_that_pass_for_views():
+    from vllm_overlay.host.meter import METER, counting
+
+    matrix, before = on_device([1, 2], [3, 4]), METER.launches
+    with counting():
+        matrix.contiguous()  # Free.
+        download = matrix.T.contiguous().to("cpu", non_blocking=True, copy=True)
+        download.to(DEVICE, non_blocking=True)
+    assert METER.launches - before == 3

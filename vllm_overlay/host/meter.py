@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
-from vllm_overlay.host.memory import mark_host, on_host, tensors_in
+from vllm_overlay.host.memory import address, mark_host, on_host, tensors_in
 
 aten = torch.ops.aten
 ALLOCATORS = frozenset(
@@ -79,11 +78,15 @@ class _CountOperations(TorchDispatchMode):
         self, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = op(*args, **(kwargs or {}))
-        if is_view(op) or op.overloadpacket in ALLOCATORS:
+        inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
+        # `to`, `contiguous` and `reshape` pass for views even when they copy.
+        aliases = is_view(op) and {*map(address, outputs)} <= {*map(address, inputs)}
+        if aliases or op.overloadpacket in ALLOCATORS:
             return result
-        if all(map(on_host, tensors_in((args, kwargs)) or tensors_in(result))):
-            if op is not aten._to_copy.default:  # which may be an upload
-                tree_map_only(torch.Tensor, mark_host, result)
+        may_upload = op.overloadpacket in (aten.to, aten._to_copy)
+        if all(map(on_host, inputs or outputs)) and not may_upload:
+            for tensor in outputs:
+                mark_host(tensor)
         else:
             if torch.Tag.data_dependent_output in op.tags:
                 count_wait()
