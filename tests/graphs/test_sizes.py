@@ -107,10 +107,6 @@ def test_the_users_settings_hold(models, stock, reason, compilation):
 
 
 def leave_memory_for_20_tokens():
-    from vllm.platforms import current_platform
-
-    if not current_platform.is_cuda():
-        import vllm_overlay.host.worker  # noqa: F401  (It must come before the runner.)
     from vllm_overlay.graphs import runner
 
     runner.bytes_per_token = lambda config: torch.accelerator.get_memory_info()[0] // 20

@@ -7,19 +7,10 @@ from tests.support.mixes import greedy
 from vllm_overlay.errors import OverlayError
 
 
-def _step_modules():
-    from vllm.platforms import current_platform
-
-    if not current_platform.is_cuda():
-        import vllm_overlay.host.worker  # noqa: F401  (It must come before the runner.)
-    from vllm_overlay.step import graphed, sampling
-
-    return graphed, sampling
-
-
 def plant_stale_pointer():
     """Capture a tensor that later admissions do not write to."""
-    _, sampling = _step_modules()
+    from vllm_overlay.step import sampling
+
     apply_processors, copies = sampling._apply_processors, []
 
     def stale(runner, slots, *args):
@@ -31,7 +22,8 @@ def plant_stale_pointer():
 
 
 def plant_host_read():
-    graphed, _ = _step_modules()
+    from vllm_overlay.step import graphed
+
     begin_step = graphed.begin_step
 
     def reading(buffers, *args):

@@ -95,6 +95,9 @@ def _start(model, env, before, options):
     if current_platform.is_cuda() and not current_platform.is_device_capability(90):
         options = {"attention_config": {"backend": "TRITON_ATTN"}} | options
     if before:
+        if not current_platform.is_cuda():
+            # Its shims must be in place before the hook imports the runner.
+            import vllm_overlay.host.worker  # noqa: F401
         before()
     _llm = LLM(model, **options)
 

@@ -34,10 +34,6 @@ class Sample:
     gap_p99_ms: float
     client_load: float  # CPU share of the busiest client process
 
-    @property
-    def tokens_per_second(self) -> float:
-        return self.tokens / self.seconds
-
 
 class _Stream(NamedTuple):
     sent: float

@@ -124,6 +124,8 @@ class GraphedStep:
         sizes = sorted(set(map(_num_rows, self.shapes)))
         if kind.processing == Processing.ALL or kind.num_logprobs != NO_LOGPROBS:
             sizes = _thinned(sizes)
+        assert self.manager.hidden_states is not None
+        self.manager.hidden_states.normal_()
         self._warm_up(functools.partial(self._sample, kind, sizes[0]))
         # The smaller graphs reuse the largest one's memory.
         for size in reversed(sizes):
@@ -133,8 +135,6 @@ class GraphedStep:
 
     def _warm_up(self, work: Callable[[], None]) -> None:
         """Compile kernels and allocate workspaces outside the capture."""
-        assert self.manager.hidden_states is not None
-        self.manager.hidden_states.normal_()
         # No request holds this slot yet, and admission resets what a step changes.
         self._stage(np.zeros(1, np.intp), np.ones(1, np.intp))
         self.buffers.step.zero_()
