@@ -76,7 +76,7 @@ def test_every_batch_has_a_graph_that_agrees_with_eager(overlay, eager, seed):
     assert_same_output(jobs, run, eager.run(jobs))
     assert_only_decodes_get_decode_graphs(forwards)
     assert {forward.graph for forward in forwards} | {"decode"} == {"decode", "ragged"}
-    assert run.stock_reasons == (set() if overlay.kind == "plain" else {"speculation"})
+    assert run.stock_reasons == {overlay.kind} & {"dynamic_drafts"}
 
 
 def first_forward(engine, prompt):

@@ -67,6 +67,11 @@ def _resolve_on_hopper(llm, folder, options):
             {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
             (True, 8192, 256),
         ),
+        (
+            LARGE,
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
+            (True, 512, 256),
+        ),
         (SMALL, {"compilation_config": {"cudagraph_mode": "FULL"}}, (False, 8192, 256)),
         (
             SMALL,

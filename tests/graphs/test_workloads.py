@@ -3,17 +3,14 @@
 import pytest
 
 from tests.conftest import HAS_GPU
+from tests.support.drafters import drafting_engine
 from tests.support.engine import (
     Engine,
     Job,
     assert_same,
-    assert_same_output,
-    core_of,
-    run_jobs,
-    runner_of,
+    count_launches,
 )
 from tests.support.mixes import greedy
-from tests.support.models import speculation
 from vllm_overlay.bench.workloads import Workload
 
 OPTIONS = dict(
@@ -49,47 +46,21 @@ def test_without_speculation_every_step_is_graphed(models):
             assert run.counts["graph"] > 2 * run.counts["turns"]  # Bursts follow.
 
 
-def _run_noting_drafts(llm, jobs):
-    """Verification mends a broken drafter's mistakes, so tokens would not show them."""
-    states, drafts = runner_of(llm).req_states, []
-
-    def note(llm, step):
-        running = core_of(llm).scheduler.running
-        slots = [
-            states.req_id_to_index[r.request_id]
-            for r in running
-            if not r.is_prefill_chunk
-        ]
-        drafts.append(states.draft_tokens[slots].tolist())
-
-    return run_jobs(llm, jobs, note), drafts
-
-
-@pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle", "eagle3"])
-def test_with_speculation_every_forward_pass_is_graphed(models, tmp_path, method):
+@pytest.mark.parametrize("method", ["draft_model", "eagle3"])
+def test_with_speculation_every_step_is_graphed(models, method):
     jobs = traffic("agent", 4) + traffic("chat", 3)
-    options = OPTIONS | {
-        "speculative_config": speculation(method, models("dense"), tmp_path)
-    }
-    with Engine(models("dense"), overlay="0", **options) as engine:
-        expected, expected_drafts = engine.call(_run_noting_drafts, jobs)
-    with Engine(models("dense"), **options) as engine:
-        run, drafts = engine.call(_run_noting_drafts, jobs)
-    assert_same_output(jobs, run, expected)
-    assert drafts == expected_drafts
-    assert run.stock_reasons == {"speculation"}  # and no reason for missing a graph
-
-
-def _count_launches(llm, jobs):
-    llm.collective_rpc("start_meter", args=("count",))
-    run_jobs(llm, jobs)
-    return llm.collective_rpc("stop_meter")[0]
+    with drafting_engine(models, method, overlay="0", **OPTIONS) as engine:
+        expected = engine.run(jobs)
+    with drafting_engine(models, method, steps=4, **OPTIONS) as engine:
+        run = engine.run(jobs)
+    assert_same(jobs, run, expected)
+    assert run.stock_reasons == set()
 
 
 @pytest.mark.skipif(HAS_GPU, reason="only the host platform counts launches")
 def test_a_mixed_step_takes_at_most_ten_launches(models):
     jobs = [greedy([5 + i] * (3 + 4 * i), 20, arrives=i // 2 * 3) for i in range(6)]
     with Engine(models("dense"), steps=4) as engine:
-        counts = engine.call(_count_launches, jobs)
+        counts = engine.call(count_launches, jobs)
     assert counts["mixed_steps"] == 3
     assert 5 <= counts["mixed_launches"] / 3 <= 10

@@ -62,7 +62,7 @@ def test_a_batch_past_the_largest_graph(overlay, stock):
         ("sync_scheduling", {"async_scheduling": False}),
         (
             "speculation",
-            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+            {"speculative_config": {"method": "suffix", "num_speculative_tokens": 2}},
         ),
         ("custom_sampler", {"logits_processors": ["tests.support.custom:Unchanged"]}),
         ("custom_worker", {"worker_cls": "tests.support.custom.Worker"}),
@@ -73,7 +73,9 @@ def test_configuration(models, stock, reason, options):
     with Engine(models("dense"), steps=4, **options) as engine:
         run = engine.run(JOBS)
     assert_same_output(JOBS, run, stock.run(JOBS))
-    others = {"no_ragged_graphs"} if reason == "custom_worker" else set()
+    others = (
+        {"no_ragged_graphs"} if reason in ("custom_worker", "speculation") else set()
+    )
     assert (run.counts["graph"], run.stock_reasons) == (0, {reason} | others)
 
 

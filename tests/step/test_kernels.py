@@ -8,28 +8,33 @@ COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from vllm_overlay.step import kernels
+from vllm_overlay.step import begin, logit_rows, record
 
 WIDE = "step num_rows idx_mapping live_idx_mapping last_sampled_tokens positions"
-WIDE += " num_tokens token_rows logits_indices sampled ranks logprob_ids"
+WIDE += " num_tokens token_rows last_tokens steps_left num_drafts draft_tokens indices"
+WIDE += " slots logit_positions sampled ranks logprob_ids"
 TYPES = dict.fromkeys(WIDE.split(), "*i64") | {"is_padding": "*i1", "logprobs": "*fp32"}
 NO_LOGPROBS = dict.fromkeys(["ranks_ptr", "logprob_ids_ptr", "logprobs_ptr"])
+PLAIN = {"DECODE_LEN": 1, "counts_ptr": None}
 VARIANTS = {
     "_begin_step_kernel": [
-        {"NUM_PARKING_IDS": 8},
-        {"NUM_PARKING_IDS": 8, "max_num_reqs": 1},
+        {"NUM_DRAFTS": 0, "draft_tokens_ptr": None},
+        {"NUM_DRAFTS": 3, "max_num_reqs": 1},
     ],
+    "_logit_rows_kernel": [{"DECODE_LEN": 1}, {"DECODE_LEN": 9}],
     "_record_step_kernel": [
-        {"WIDTH": 0, "PADDED_WIDTH": 1} | NO_LOGPROBS,
-        {"WIDTH": 1, "PADDED_WIDTH": 1},
-        {"WIDTH": 21, "PADDED_WIDTH": 32},
+        {"WIDTH": 0, "PADDED_WIDTH": 1} | NO_LOGPROBS | PLAIN,
+        {"WIDTH": 1, "PADDED_WIDTH": 1} | PLAIN,
+        {"WIDTH": 21, "PADDED_WIDTH": 32, "DECODE_LEN": 4},
     ],
 }
-for name, kernel in vars(kernels).items():
-    if not isinstance(kernel, triton.JITFunction):
-        continue
+for module in begin, logit_rows, record:
+    [name] = [name for name in vars(module) if name.endswith("_kernel")]
+    kernel = getattr(module, name)
     for variant in VARIANTS[name]:
-        constants = variant | {"BLOCK_ROWS": kernels._BLOCK_ROWS}
+        constants = variant | {"BLOCK_SIZE": module._BLOCK_SIZE}
+        if "NUM_PARKING_IDS" in kernel.arg_names:
+            constants["NUM_PARKING_IDS"] = 8
         signature = {
             arg: "constexpr" if arg in constants
             else TYPES.get(arg[:-4], "*i32") if arg.endswith("_ptr") else "i32"
@@ -49,4 +54,4 @@ def test_every_kernel_compiles_for_hopper(tmp_path):
         [sys.executable, "-c", COMPILE], env=env, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("compiled") == 5
+    assert result.stdout.count("compiled") == 7

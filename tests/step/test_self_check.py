@@ -1,7 +1,10 @@
 """Faults planted in the step are caught at start-up."""
 
+import copy
+
 import pytest
 
+from tests.support.drafters import drafting_engine
 from tests.support.engine import Engine, assert_same, assert_same_output
 from tests.support.mixes import greedy
 from vllm_overlay.errors import OverlayError
@@ -31,6 +34,29 @@ def plant_host_read():
         begin_step(buffers, *args)
 
     graphed.begin_step = reading
+
+
+def plant_frozen_rejections():
+    """The drafter's graph holds a copy of how many drafts each row had rejected."""
+    from vllm_overlay.draft import graph
+
+    propose = graph.propose
+
+    def frozen(runner, batch, attention, buffers, *args, **kwargs):
+        stale = copy.copy(buffers)
+        stale.num_rejected = buffers.zeros
+        return propose(runner, batch, attention, stale, *args, **kwargs)
+
+    import vllm_overlay.draft.self_check  # noqa: F401  It keeps the real one.
+
+    graph.propose = frozen
+
+
+def test_a_wrong_draft_graph_is_caught(models):
+    with pytest.raises(OverlayError, match=r"graph for drafting .* drafts"):
+        drafting_engine(
+            models, "draft_model", before=plant_frozen_rejections, max_num_seqs=4
+        )
 
 
 def test_a_mismatch_turns_off_only_that_kind(models, stock):

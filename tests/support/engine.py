@@ -41,6 +41,8 @@ class Completion:
     finish: tuple = (None, None)  # finish reason and stop reason
     logprobs: list = field(default_factory=list)
     chunks: list = field(default_factory=list)  # tokens in each
+    total_logprob: float | None = None
+    draft_metrics: object = None
 
 
 @dataclass
@@ -53,6 +55,14 @@ class Run:
     @property
     def stock_reasons(self):
         return {name[6:] for name in self.counts if name.startswith("stock:")}
+
+    @property
+    def draft_counts(self):
+        return {name: n for name, n in self.counts.items() if name.startswith("spec:")}
+
+    @property
+    def acceptance(self):
+        return self.counts["spec:accepted_tokens"] / self.counts["spec:draft_tokens"]
 
 
 class Engine:
@@ -136,6 +146,8 @@ def count_samples(metrics):
         for name, labels, value, *_ in metric.samples:
             if name == "vllm_overlay_steps_total":
                 counts[f"{labels['path']}:{labels['reason']}".rstrip(":")] += value
+            elif name.startswith("vllm:spec_decode") and name.endswith("_total"):
+                counts["spec:" + name[21:-6] + labels.get("position", "")] += value
             elif name in names:
                 counts[names[name]] += value
     return counts
@@ -181,12 +193,20 @@ def run_jobs(llm, jobs, after_step=None):
     return Run(completions, prompt_logprobs, read_counts() - before, leaked)
 
 
+def count_launches(llm, jobs):
+    llm.collective_rpc("start_meter", args=("count",))
+    run_jobs(llm, jobs)
+    return llm.collective_rpc("stop_meter")[0]
+
+
 def _extend(completion, delta):
     completion.token_ids += delta.token_ids
     completion.text += delta.text
     completion.finish = delta.finish_reason, delta.stop_reason
     completion.logprobs += _plain(delta.logprobs or [])
     completion.chunks.append(len(delta.token_ids))
+    completion.total_logprob = delta.cumulative_logprob
+    completion.draft_metrics = delta.spec_decode_metrics
 
 
 def _plain(logprobs):

@@ -60,8 +60,19 @@ def _vision_model():
     return hf.Qwen2VLForConditionalGeneration(config)
 
 
+def _dense_model(noise=0.0):
+    model = hf.Qwen3ForCausalLM(hf.Qwen3Config(**TEXT))
+    for weight in model.parameters():
+        weight.data += noise * torch.randn_like(weight)
+    return model
+
+
 MODELS = {
-    "dense": lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**TEXT)),
+    "dense": _dense_model,
+    "perturbed": lambda: _dense_model(noise=0.01),  # often agrees with it
+    "mimo": lambda: hf.Qwen2ForCausalLM(
+        hf.Qwen2Config(**TEXT, num_nextn_predict_layers=1)
+    ),
     "sliding": lambda: hf.Gemma3ForCausalLM(
         hf.Gemma3TextConfig(
             **TEXT,
@@ -89,29 +100,13 @@ MODELS = {
 }
 
 
-def speculation(method, target, folder):
-    """A `speculative_config` with three drafts. EAGLE heads have random weights."""
-    config = {"method": method, "num_speculative_tokens": 3}
-    if method == "draft_model":
-        return config | {"model": target}
-    if method.startswith("eagle"):
-        head = hf.LlamaConfig(
-            **TEXT | {"num_hidden_layers": 1},
-            architectures=["LlamaForCausalLM"],
-            draft_vocab_size=VOCAB_SIZE,
-            eagle_aux_hidden_state_layer_ids=[0, 1, 2],
-        )
-        head.save_pretrained(folder)
-        return config | {
-            "model": str(folder),
-            "draft_load_config": {"load_format": "dummy"},
-        }
-    return config
-
-
 def save_model(name, folder):
     torch.manual_seed(0)
     MODELS[name]().to(torch.bfloat16).save_pretrained(folder)
+    if name == "mimo":  # Qwen2, with an MTP layer that gets its weights later
+        hf.Qwen2Config.from_pretrained(
+            folder, architectures=["MiMoForCausalLM"]
+        ).save_pretrained(folder)
     tokenizer = make_tokenizer()
     tokenizer.save_pretrained(folder)
     if name == "vision":

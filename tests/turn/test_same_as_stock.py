@@ -10,10 +10,8 @@ from tests.support.engine import (
     Engine,
     Job,
     assert_same,
-    core_of,
-    run_jobs,
-    runner_of,
 )
+from tests.support.events import abort_at, count_kv_writes, preempt_at
 from tests.support.mixes import greedy, random_mix, random_prompt
 
 STEPS = 4
@@ -123,14 +121,6 @@ def test_repetition_is_detected_inside_a_burst(overlay, stock):
     assert {c.finish[0] for c in run.completions.values()} == {"repetition"}
 
 
-def _abort_at(llm, jobs, when):
-    def abort(llm, step):
-        if step == when:
-            llm.llm_engine.abort_request(["0"])
-
-    return run_jobs(llm, jobs, abort)
-
-
 @pytest.mark.parametrize("when", range(5))
 def test_an_abort_with_turns_in_flight_harms_no_other_request(overlay, stock, when):
     jobs = [
@@ -138,23 +128,11 @@ def test_an_abort_with_turns_in_flight_harms_no_other_request(overlay, stock, wh
         greedy(PROMPT[:5], 20),
         greedy(PROMPT[2:], 12, when + 1),
     ]
-    run, expected = overlay.call(_abort_at, jobs, when), stock.run(jobs)
+    run, expected = overlay.call(abort_at, jobs, when), stock.run(jobs)
     assert run.leaked_blocks == 0
     assert run.counts["graph"] > 0
     for key in (1, 0), (2, 0):
         assert run.completions[key].token_ids == expected.completions[key].token_ids
-
-
-def _preempt_at(llm, jobs, when, resets_cache):
-    def preempt(llm, step):
-        scheduler = core_of(llm).scheduler
-        if step == when and resets_cache:
-            assert scheduler.reset_prefix_cache(reset_running_requests=True)
-        elif step == when:
-            while scheduler.running:
-                scheduler._preempt_request(scheduler.running.pop(), 0.0)
-
-    return run_jobs(llm, jobs, preempt)
 
 
 @pytest.mark.parametrize("resets_cache", [False, True])
@@ -165,7 +143,7 @@ def test_preemption_with_a_stop_at_every_position_in_flight(
     tokens = stock.run([sampled(PROMPT[:5])]).completions[0, 0].token_ids
     jobs = [sampled(PROMPT[:5], stop_token_ids=[token]) for token in tokens[3:10]]
     jobs.append(sampled(PROMPT[:5], frequency_penalty=1.0))
-    run = overlay.call(_preempt_at, jobs, when, resets_cache)
+    run = overlay.call(preempt_at, jobs, when, resets_cache)
     assert_same(jobs, run, stock.run(jobs))
     assert run.counts["preemptions"] > 0
 
@@ -200,21 +178,11 @@ def test_a_first_token_leaves_before_its_burst_ends(overlay, stock):
     assert run.completions[0, 0].chunks == [1, STEPS - 1, STEPS, STEPS, STEPS]
 
 
-def _count_kv_writes(llm, jobs):
-    def snapshot():
-        return runner_of(llm).kv_caches[0].clone()
-
-    before = snapshot()
-    run = run_jobs(llm, jobs)
-    changed = (snapshot() != before).any(dim=3).any(dim=1)  # [block, slot]
-    return run, int(changed.sum())
-
-
 def test_a_parked_row_writes_no_kv_even_in_queued_turns(overlay, stock):
     prompt = random_prompt(random.Random(4), 3)
     tokens = stock.run([sampled(prompt)]).completions[0, 0].token_ids
     run, written = overlay.call(
-        _count_kv_writes, [sampled(prompt, stop_token_ids=[tokens[1]])]
+        count_kv_writes, [sampled(prompt, stop_token_ids=[tokens[1]])]
     )
     assert run.counts["graph"] >= 2 * STEPS - 1
     assert written == len(prompt) + 1

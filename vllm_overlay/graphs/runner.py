@@ -27,7 +27,23 @@ def is_ragged(shape: Shape) -> bool:
     )
 
 
+def rows_of(shape: Shape) -> int:
+    assert shape.num_reqs is not None
+    return shape.num_reqs
+
+
 class RaggedRunner(GPUModelRunner):
+    def dummy_batch(self, shape: Shape) -> InputBatch:
+        """What a graph of this shape is captured on. It fills the input buffers."""
+        batch = InputBatch.make_dummy(
+            rows_of(shape),
+            shape.num_tokens,
+            self.input_buffers,
+            max_query_len=shape.uniform_token_count or shape.num_tokens,
+        )
+        batch.seq_lens_cpu_upper_bound.fill_(self.max_model_len)
+        return batch
+
     def max_ragged_tokens(self) -> int:
         assert self.cudagraph_manager is not None
         shapes = filter(is_ragged, self.cudagraph_manager.graphs)

@@ -78,6 +78,10 @@ def apply_graph_defaults(config: "VllmConfig") -> None:
         compilation.decode_cudagraph_capture_request_sizes is None
         and compilation.max_decode_cudagraph_capture_requests is None
     ):
+        if config.speculative_config is not None:
+            # Without its graph a step loses the drafter's, whose layers are small.
+            num_seqs = config.scheduler_config.max_num_seqs
+            num_tokens = max(num_tokens, num_seqs * config.uniform_decode_query_len)
         compilation.max_decode_cudagraph_capture_requests = num_tokens
         if compilation.max_decode_cudagraph_capture_tokens is None:
             compilation.max_decode_cudagraph_capture_tokens = num_tokens

@@ -49,9 +49,10 @@ class TurnMeter:
         self._is_overlay_turn = hasattr(output, "burst")
         previous, self._current, now = self._current, None, _host_seconds()
         rows = len(output.num_scheduled_tokens)
+        num_drafts = sum(map(len, output.scheduled_spec_decode_tokens.values()))
         if (
             output.scheduled_new_reqs
-            or not 0 < rows == output.total_num_scheduled_tokens
+            or not 0 < rows == output.total_num_scheduled_tokens - num_drafts
         ):
             return
         if previous and self._includes_engine:
@@ -60,7 +61,7 @@ class TurnMeter:
         burst = getattr(output, "burst", None)
         tokens = getattr(output, "num_tokens_to_settle", output.num_scheduled_tokens)
         self._current = _DecodeTurn(
-            rows, burst.num_steps if burst else 1, sum(tokens.values())
+            rows, max(burst.num_steps) if burst else 1, sum(tokens.values())
         )
         self._turns.append(self._current)
         self._turn_start = now

@@ -26,7 +26,14 @@ if TYPE_CHECKING:
 
 Needs = SamplerKind | str  # the least sampler that serves a request, or why none does
 
-_DRAFTERS = ("ngram", "draft_model", "eagle", "eagle3")
+_DRAFTERS = ("ngram", "ngram_gpu", "draft_model", "eagle", "eagle3", "mtp")
+# The same methods name other speculators for some models.
+_SPECULATORS = (
+    "NgramGPUSpeculator",
+    "StandaloneARSpeculator",
+    "EagleSpeculator",
+    "MTPSpeculator",
+)
 _WORKERS = (
     "auto",
     "vllm.v1.worker.gpu_worker.Worker",
@@ -85,10 +92,9 @@ def why_config_keeps_vllms_graphs(config: "VllmConfig") -> str | None:
         not_generative=model.runner_type == "generate"
         and not (model.is_diffusion or config.is_mm_encoder_only),
         model_type=config.engram_config is None,
-        speculation=speculation is None
-        or (
-            speculation.method in _DRAFTERS
-            and not speculation.enable_adaptive_verification
+        speculation=speculation is None or speculation.method in _DRAFTERS,
+        adaptive_verification=not (
+            speculation and speculation.enable_adaptive_verification
         ),
         lora=config.lora_config is None,
         connector=config.kv_transfer_config is None
@@ -106,9 +112,19 @@ def why_config_keeps_vllms_graphs(config: "VllmConfig") -> str | None:
 
 def why_config_is_stock(config: "VllmConfig") -> str | None:
     model, parallel = config.model_config, config.parallel_config
-    observability = config.observability_config
+    observability, speculation = config.observability_config, config.speculative_config
     return why_config_keeps_vllms_graphs(config) or _first_unmet(
-        speculation=config.speculative_config is None,
+        speculation=speculation is None
+        or not (
+            speculation.enforce_eager
+            or speculation.parallel_drafting
+            or speculation.fly_window_size
+            or speculation.prefill_context_kv_only
+            or config.num_scheduled_spec_tokens != config.num_speculative_tokens
+        ),
+        dynamic_drafts=not (
+            speculation and speculation.uses_dynamic_speculative_decoding()
+        ),
         # Under an external launcher each rank schedules, by a clock of its own.
         executor=parallel.distributed_executor_backend in ("uni", "mp")
         and not parallel.enable_fault_tolerance,
@@ -130,11 +146,12 @@ def why_config_is_stock(config: "VllmConfig") -> str | None:
 def _why_attention_is_stock(runner: "GPUModelRunner") -> str | None:
     from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-    state = runner.model_state
+    state, speculator = runner.model_state, runner.speculator
     attention = [group for groups in runner.attn_groups for group in groups]
     return _first_unmet(
         model_type=type(state) is DefaultModelState
         and not (state.supports_mm_inputs and state.encoder_runner.is_realtime),
+        speculation=speculator is None or type(speculator).__name__ in _SPECULATORS,
         attention_backend=all(
             type(group.get_metadata_builder(0)).__name__ in _ATTENTION_BUILDERS
             for group in attention
@@ -164,6 +181,7 @@ def why_model_is_stock(runner: "GPUModelRunner") -> str | None:
         # vLLM's own processors are logit bias, penalties and bad words.
         custom_sampler=type(sampler) is Sampler and len(sampler.logits_processors) == 3,
         sharded_sampling=runner.batch_sharder is None,
+        speculation=not (runner.speculator and runner.speculator.supports_mm_inputs),
     )
 
 
@@ -193,8 +211,10 @@ def needs_of(request: "Request") -> Needs:
         processing = Processing.ALL
     elif params.top_k > 0 or params.top_p != 1:
         processing = Processing.TOP_K_TOP_P
-    else:
+    elif params.temperature not in (0, 1):
         processing = Processing.TEMPERATURE
+    else:
+        processing = Processing.NONE
     return SamplerKind(
         processing, NO_LOGPROBS if params.logprobs is None else params.logprobs
     )

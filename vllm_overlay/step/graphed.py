@@ -1,4 +1,4 @@
-"""A step, as three graphs: prepare, vLLM's own forward pass, and sample.
+"""A step, as graphs: prepare, vLLM's own forward pass, sample, and any drafter.
 
 Frozen at capture: the padded numbers of rows and tokens, the kind of sampling,
 `max_model_len` as the longest sequence, and every address. Read at replay: vLLM's
@@ -8,20 +8,24 @@ request state and block tables, the slot table, and the burst's buffers.
 import bisect
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from vllm.compilation.cudagraph_pool import capture_pool
 from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 
-from vllm_overlay.graphs.runner import RaggedRunner, Shape, is_ragged
-from vllm_overlay.step.buffers import BurstBuffers
-from vllm_overlay.step.kernels import begin_step, record_step
+from vllm_overlay.draft.graph import DraftGraphs
+from vllm_overlay.graphs.runner import RaggedRunner, Shape, is_ragged, rows_of
+from vllm_overlay.step.begin import begin_step
+from vllm_overlay.step.buffers import BurstBuffers, Rows
+from vllm_overlay.step.capture import capture
 from vllm_overlay.step.kinds import NO_LOGPROBS, Processing, SamplerKind
+from vllm_overlay.step.logit_rows import lay_out_logits
+from vllm_overlay.step.record import record_step
 from vllm_overlay.step.sampling import sample
 from vllm_overlay.step.slots import SlotTable
 from vllm_overlay.step.upload import PackedUpload
@@ -31,6 +35,7 @@ class Staged(NamedTuple):
     """A batch whose plan is on the device."""
 
     req_ids: list[str]  # by row
+    rows: Rows
     shape: Shape
 
 
@@ -41,15 +46,24 @@ class GraphedStep:
         self.manager = runner.cudagraph_manager
         self.slots = SlotTable(runner)
         self.buffers = BurstBuffers(
-            runner.max_num_reqs, runner.max_num_tokens, runner.device
+            runner.max_num_reqs,
+            runner.max_num_tokens,
+            runner.decode_query_len,
+            runner.device,
         )
         self._upload = PackedUpload(runner, [self.slots.words, self.buffers.plan])
+        self.drafter, draft_slots = None, 0
+        if runner.speculative_config is not None:
+            self.drafter = DraftGraphs(runner, self.buffers, self.slots.gpu)
+            draft_slots = runner.speculative_config.max_num_new_slots_for_drafting
 
         # shapes[n - 1] is the forward graph that vLLM would pick for n decoding rows.
         # Ragged graphs serve only if there are no others.
         self.shapes: list[Shape] = []
-        for num_rows in range(1, runner.max_num_reqs + 1):
-            shape = self.manager.dispatch(num_rows, num_rows, 1, 0, max_query_len=1)
+        length = runner.decode_query_len
+        max_rows = runner.max_num_tokens // (length + draft_slots)
+        for n in range(1, min(runner.max_num_reqs, max_rows) + 1):
+            shape = self.manager.dispatch(n, n * length, length, 0, length)
             if shape.cg_mode != CUDAGraphMode.FULL or (
                 is_ragged(shape) and self.manager.cudagraph_mode.separate_routine()
             ):
@@ -62,39 +76,52 @@ class GraphedStep:
 
     # Replay
 
-    def stage_decode(self, req_ids: list[str]) -> Staged:
+    def stage_decode(self, req_ids: list[str], num_steps: list[int]) -> Staged:
         slots = map(self.runner.req_states.req_id_to_index.__getitem__, req_ids)
-        self._stage(np.fromiter(slots, np.intp), np.ones(len(req_ids), np.intp))
-        return Staged(req_ids, self.shapes[len(req_ids) - 1])
+        rows = self._decodes(np.fromiter(slots, np.intp), np.array(num_steps))
+        self._stage(rows)
+        return Staged(req_ids, rows, self.shapes[len(req_ids) - 1])
 
-    def stage_prompts(self, output: SchedulerOutput) -> Staged:
+    def stage_mixed(self, output: SchedulerOutput) -> Staged:
         """vLLM orders the rows, and says whether they all compute as decodes."""
         batch, uniform_len = self.runner.gather_batch_req_state(output, dummy_run=False)
         assert batch is not None
-        self._stage(batch.idx_mapping_np, batch.num_scheduled_tokens)
-        shape = self.manager.dispatch(
-            len(batch.req_ids), batch.num_tokens, uniform_len, 0
-        )
-        return Staged(batch.req_ids, shape)
+        num_rows, query_lens = len(batch.req_ids), batch.num_scheduled_tokens
+        if (num_drafts := batch.num_draft_tokens_np) is None:
+            num_drafts = np.zeros(num_rows, np.intp)
+        rows = Rows(batch.idx_mapping_np, query_lens, num_drafts, np.ones(num_rows))
+        self._stage(rows)
+        if uniform_len == self.buffers.decode_len and num_rows <= len(self.shapes):
+            return Staged(batch.req_ids, rows, self.shapes[num_rows - 1])
+        shape = self.manager.dispatch(num_rows, batch.num_tokens, None, 0)
+        return Staged(batch.req_ids, rows, shape)
 
-    def _stage(self, idx_mapping_np: np.ndarray, query_lens: np.ndarray) -> None:
+    def _decodes(self, slots: np.ndarray, num_steps: np.ndarray) -> Rows:
+        query_lens = np.full(len(slots), self.buffers.decode_len)
+        return Rows(slots, query_lens, query_lens - 1, num_steps)
+
+    def _stage(self, rows: Rows) -> None:
         self.slots.stage()
-        self.buffers.stage(idx_mapping_np, query_lens)
+        self.buffers.stage(rows)
         self._upload.launch()
 
     def run(self, staged: Staged, kind: SamplerKind, num_steps: int) -> None:
+        shape, num_rows = staged.shape, len(staged.req_ids)
         self.gather_block_tables(staged)
-        prepare_graph = self.prepare_graph(staged.shape)
-        sample_graph = self.sample_graph(kind, len(staged.req_ids))
+        prepare_graph = self.prepare_graph(shape)
+        sample_graph = self.sample_graph(kind, num_rows)
+        draft_graph = self.drafter and self.drafter.graph(shape, num_rows)
         for _ in range(num_steps):
             prepare_graph.replay()
-            self.manager.run_fullgraph(staged.shape)
+            self.manager.run_fullgraph(shape)
             sample_graph.replay()
+            if draft_graph:
+                draft_graph.replay()
 
     def gather_block_tables(self, staged: Staged) -> None:
         self.runner.block_tables.gather_block_tables(
             self.buffers.idx_mapping[: len(staged.req_ids)],
-            num_reqs_padded=_num_rows(staged.shape),
+            num_reqs_padded=rows_of(staged.shape),
             num_computed_tokens=self.runner.req_states.num_computed_tokens.gpu,
         )
 
@@ -107,21 +134,22 @@ class GraphedStep:
 
     # Capture
 
+    def _all_shapes(self) -> list[Shape]:
+        return list(dict.fromkeys([*self.ragged_shapes, *reversed(self.shapes)]))
+
     def capture_prepare(self) -> None:
-        for shape in dict.fromkeys([*self.ragged_shapes, *reversed(self.shapes)]):
-            batch = InputBatch.make_dummy(
-                _num_rows(shape),
-                shape.num_tokens,
-                self.runner.input_buffers,
-                max_query_len=shape.uniform_token_count or shape.num_tokens,
-            )
-            batch.seq_lens_cpu_upper_bound.fill_(self.runner.max_model_len)
-            prepare = functools.partial(self._prepare, batch)
+        for shape in self._all_shapes():
+            prepare = functools.partial(self._prepare, self.runner.dummy_batch(shape))
             self._warm_up(prepare)
-            self._prepare_graphs[shape] = self._capture(prepare)
+            self._prepare_graphs[shape] = capture(self.runner, prepare)
+
+    def capture_drafter(self) -> None:
+        assert self.drafter is not None
+        for shape in self._all_shapes():
+            self.drafter.capture(shape)
 
     def capture_sampling(self, kind: SamplerKind) -> None:
-        sizes = sorted(set(map(_num_rows, self.shapes)))
+        sizes = sorted(set(map(rows_of, self.shapes)))
         if kind.processing == Processing.ALL or kind.num_logprobs != NO_LOGPROBS:
             sizes = _thinned(sizes)
         assert self.manager.hidden_states is not None
@@ -129,27 +157,16 @@ class GraphedStep:
         self._warm_up(functools.partial(self._sample, kind, sizes[0]))
         # The smaller graphs reuse the largest one's memory.
         for size in reversed(sizes):
-            graph = self._capture(functools.partial(self._sample, kind, size))
+            graph = capture(self.runner, functools.partial(self._sample, kind, size))
             self._sample_graphs[kind, size] = graph
         self.sample_sizes[kind] = sizes
 
     def _warm_up(self, work: Callable[[], None]) -> None:
         """Compile kernels and allocate workspaces outside the capture."""
         # No request holds this slot yet, and admission resets what a step changes.
-        self._stage(np.zeros(1, np.intp), np.ones(1, np.intp))
+        self._stage(self._decodes(np.zeros(1, np.intp), np.ones(1, np.intp)))
         self.buffers.step.zero_()
         work()
-
-    def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        # Nothing made in a graph outlives its replay, so all share vLLM's pool.
-        graph = torch.cuda.CUDAGraph()
-        pool: Any
-        with (
-            capture_pool(self.manager.pool, self.runner.vllm_config) as pool,
-            torch.cuda.graph(graph, pool, stream=torch.cuda.current_stream()),
-        ):
-            work()
-        return graph
 
     # What the graphs hold
 
@@ -187,26 +204,29 @@ class GraphedStep:
             )
 
     def _sample(self, kind: SamplerKind, num_rows: int) -> None:
-        runner, buffers = self.runner, self.buffers
+        # As in vLLM, large batches go in chunks, which bounds their FP32 logits.
+        max_logits = get_max_chunk_logits(self.runner.vocab_size)
+        chunk = max(max_logits // self.buffers.decode_len, 1)
+        for start in range(0, num_rows, chunk):
+            self._sample_rows(kind, slice(start, min(start + chunk, num_rows)))
+
+    def _sample_rows(self, kind: SamplerKind, rows: slice) -> None:
+        runner, buffers, slots = self.runner, self.buffers, self.slots.gpu
         assert self.manager.hidden_states is not None
-        hidden_states = self.manager.hidden_states[buffers.logits_indices[:num_rows]]
+        layout = lay_out_logits(buffers, slots, runner.input_buffers, rows)
+        hidden_states = self.manager.hidden_states[layout.indices]
         logits = runner.model_state.compute_sample_logits(hidden_states)
         if runner.masked_token_ids is not None:
             logits.index_fill_(-1, runner.masked_token_ids, float("-inf"))
-        sampled, logprobs = sample(runner, self.slots.gpu, buffers, kind, logits)
+        sampled = sample(runner, slots, buffers, kind, layout, logits)
+        record_step(buffers, slots, runner.req_states, rows, sampled)
         runner.postprocess_sampled(
-            buffers.live_idx_mapping[:num_rows],
-            sampled.view(-1, 1),
-            num_sampled=buffers.num_sampled,
-            num_rejected=buffers.zeros,
-            query_start_loc=runner.input_buffers.query_start_loc,
+            buffers.live_idx_mapping[rows],
+            sampled.token_ids,
+            buffers.num_sampled[rows],
+            buffers.num_rejected[rows],
+            runner.input_buffers.query_start_loc[rows.start :],
         )
-        record_step(buffers, sampled, logprobs)
-
-
-def _num_rows(shape: Shape) -> int:
-    assert shape.num_reqs is not None
-    return shape.num_reqs
 
 
 def _thinned(sizes: list[int]) -> list[int]:

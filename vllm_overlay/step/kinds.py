@@ -12,9 +12,10 @@ MAX_LOGPROBS = 20  # vLLM's default limit
 class Processing(enum.IntEnum):
     """Each level includes those below it."""
 
-    TEMPERATURE = 0
-    TOP_K_TOP_P = 1
-    ALL = 2  # min-p, penalties, logit bias, allowed ids, bad words and min_tokens
+    NONE = 0  # a temperature of 0 or 1
+    TEMPERATURE = 1
+    TOP_K_TOP_P = 2
+    ALL = 3  # min-p, penalties, logit bias, allowed ids, bad words and min_tokens
 
 
 class SamplerKind(NamedTuple):
@@ -37,10 +38,13 @@ class Sampling(NamedTuple):
     num_logprobs: int  # wanted, where that kind may compute more
 
 
-def all_kinds(max_logprobs: int) -> list[SamplerKind]:
+def all_kinds(max_logprobs: int, has_drafts: bool) -> list[SamplerKind]:
     """Cheapest first."""
     widths = sorted({NO_LOGPROBS, 0, min(max_logprobs, MAX_LOGPROBS)})
-    return [SamplerKind(level, width) for width in widths for level in Processing]
+    _, *levels = Processing
+    kinds = [SamplerKind(level, width) for width in widths for level in levels]
+    # Only with drafts does temperature cost a pass over the logits.
+    return [SamplerKind(Processing.NONE, NO_LOGPROBS)] * has_drafts + kinds
 
 
 @dataclass(frozen=True)

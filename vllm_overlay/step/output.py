@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,79 +13,96 @@ from vllm_overlay.step.buffers import BurstResults
 from vllm_overlay.turn.messages import TurnOutput
 
 
+class Opening(NamedTuple):
+    """The step that a burst follows."""
+
+    output: AsyncModelRunnerOutput
+    sent_early: Collection[str]  # requests whose token from it has already left
+
+
 @dataclass(frozen=True)
 class AsyncTurnOutput(AsyncModelRunnerOutput):
     req_ids: list[str]
+    num_drafts: np.ndarray  # [num_rows] verified in each step
     results: BurstResults
     started: torch.cuda.Event | None  # Only bursts are timed.
     finished: torch.cuda.Event
     worker_seconds: float
-    prompt_step: AsyncModelRunnerOutput | None  # the step that the burst follows
-    sent_early: Collection[str]  # requests whose token from that step has already left
+    opening: Opening | None
 
     def get_kv_connector_output(self) -> None:
         return None
 
     def get_output(self) -> TurnOutput:
         self.finished.synchronize()
-        results, token_ids = self.results, self.results.token_ids
-        sampled: list[list[int]] = token_ids.tolist()
-        for row in np.flatnonzero(token_ids[:, -1] < 0).tolist():
-            del sampled[row][sampled[row].index(-1) :]
-
-        logprobs = None
+        results, req_ids = self.results, self.req_ids
+        _, num_steps, decode_len = results.token_ids.shape
+        is_real = results.token_ids >= 0  # [num_rows, num_steps, decode_len]
+        sampled = _by_row(results.token_ids[is_real], is_real.sum(axis=(1, 2)))
+        logprobs = []
         if results.logprobs.size:
             logprobs = [results.logprob_token_ids, results.logprobs, results.ranks]
-        starts = np.zeros(len(sampled), np.intp)  # of each row's unsent logprobs
+        first_drafts, cudagraph_miss = self.num_drafts.tolist(), None
 
-        req_ids, cudagraph_miss = self.req_ids, None
-        if self.prompt_step is not None:
-            first = self.prompt_step.get_output()
+        if self.opening is not None:
+            first = self.opening.output.get_output()
             cudagraph_miss = first.cudagraph_miss
             first_rows = {req_id: row for row, req_id in enumerate(first.req_ids)}
             rows = [first_rows.pop(req_id) for req_id in req_ids]
+            verified = first.num_verified_tokens_per_req or [0] * len(first.req_ids)
+            counts = np.zeros((len(rows), 1, 1), np.intp)
             for index, (req_id, row) in enumerate(zip(req_ids, rows)):
-                if req_id in self.sent_early:
-                    starts[index] = 1
-                else:
+                if req_id not in self.opening.sent_early:
                     sampled[index][:0] = first.sampled_token_ids[row]
-            if logprobs is not None:
-                logprobs = _with_first_step(first, rows, logprobs)
+                    counts[index] = len(first.sampled_token_ids[row])
+                    first_drafts[index] = verified[row]
+            is_real = np.hstack([np.arange(decode_len) < counts, is_real])
+            logprobs = logprobs and _with_first_step(first, rows, logprobs)
             # What is left are prompts that have not ended.
             req_ids = [*req_ids, *first_rows]
             sampled += [[] for _ in first_rows]
 
+        step_lens = None
+        if decode_len > 1:
+            lens = is_real.sum(axis=2)
+            step_lens = _by_row(lens[lens > 0], np.count_nonzero(lens, axis=1))
         step_seconds = None
         if self.started is not None:
-            milliseconds = self.started.elapsed_time(self.finished)
-            step_seconds = milliseconds / 1000 / token_ids.shape[1]
+            step_seconds = self.started.elapsed_time(self.finished) / 1000 / num_steps
         return TurnOutput(
             req_ids=req_ids,
             sampled_token_ids=sampled,
-            logprobs=_flattened(logprobs, starts) if logprobs else None,
+            logprobs=_flattened(logprobs, is_real) if logprobs else None,
             cudagraph_miss=cudagraph_miss,
+            num_verified_tokens_per_req=first_drafts if step_lens else None,
+            step_lens=step_lens,
             step_seconds=step_seconds,
             worker_seconds=self.worker_seconds,
         )
+
+
+def _starts(counts: np.ndarray) -> list[int]:
+    return [0, *np.cumsum(counts).tolist()]
+
+
+def _by_row(values: np.ndarray, counts: np.ndarray) -> list[list[int]]:
+    flat = values.tolist()
+    return [flat[start:end] for start, end in pairwise(_starts(counts))]
 
 
 def _with_first_step(
     first: ModelRunnerOutput, rows: list[int], later: list[np.ndarray]
 ) -> list[np.ndarray]:
     assert first.logprobs is not None
+    ids, values, ranks, starts = first.logprobs
     # An unfinished prompt may have made the first step wider.
-    width = later[0].shape[2]
-    ids, values, ranks, _ = first.logprobs
-    columns = ids[rows, None, :width], values[rows, None, :width], ranks[rows, None]
-    return [np.concatenate(pair, axis=1) for pair in zip(columns, later)]
+    _, _, decode_len, width = later[0].shape
+    row_starts = np.take(starts, rows) if starts else np.array(rows)
+    at = np.minimum(row_starts[:, None, None] + np.arange(decode_len), len(ids) - 1)
+    columns = ids[at, :width], values[at, :width], ranks[at]
+    return [np.hstack(pair) for pair in zip(columns, later)]
 
 
-def _flattened(logprobs: list[np.ndarray], starts: np.ndarray) -> LogprobsLists:
-    ids, values, ranks = logprobs
-    num_rows, num_steps, width = ids.shape
-    return LogprobsLists(
-        ids.reshape(-1, width),
-        values.reshape(-1, width),
-        ranks.reshape(-1),
-        (np.arange(num_rows) * num_steps + starts).tolist(),
-    )
+def _flattened(logprobs: list[np.ndarray], is_real: np.ndarray) -> LogprobsLists:
+    ids, values, ranks = (column[is_real] for column in logprobs)
+    return LogprobsLists(ids, values, ranks, _starts(is_real.sum(axis=(1, 2))))

@@ -2,15 +2,15 @@
 
 import copy
 import time
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from vllm.distributed.parallel_state import graph_capture
 from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.outputs import AsyncModelRunnerOutput
 
+from vllm_overlay.draft.self_check import check_drafter
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.graphs.runner import RaggedRunner
 from vllm_overlay.log import logger
@@ -18,16 +18,10 @@ from vllm_overlay.settings import read_settings
 from vllm_overlay.step.eligibility import why_model_is_stock
 from vllm_overlay.step.graphed import GraphedStep, Staged
 from vllm_overlay.step.kinds import Capabilities, Sampling, all_kinds
-from vllm_overlay.step.output import AsyncTurnOutput
+from vllm_overlay.step.output import AsyncTurnOutput, Opening
 from vllm_overlay.step.self_check import check_prepare, check_sampling
 from vllm_overlay.turn.messages import Turn
 from vllm_overlay.turn.pacing import Average
-
-
-class _PendingBurst(NamedTuple):
-    turn: Turn
-    prompt_step: AsyncModelRunnerOutput | None
-    sent_early: Collection[str]
 
 
 class BurstRunner(RaggedRunner):
@@ -36,7 +30,7 @@ class BurstRunner(RaggedRunner):
         self.capabilities = Capabilities(why_none="no_full_graphs")
         self.graphed_step: GraphedStep | None = None
         self._staged: Staged | None = None
-        self._pending: _PendingBurst | None = None
+        self._pending: tuple[Turn, Opening | None] | None = None
         self._turn_start = 0.0
         self._launch_time = Average()
 
@@ -51,66 +45,64 @@ class BurstRunner(RaggedRunner):
             return super().execute_model(scheduler_output, *args, **kwargs)
 
         turn = scheduler_output
-        prompt_step: Any = None
-        if turn.is_graphed:
+        output: Any = None
+        if isinstance(turn.opening, str):
+            super().execute_model(turn, *args, **kwargs)
+            output = super().sample_tokens(None)
+        else:
             # With no token total, vLLM updates its requests, and runs nothing.
             updates = copy.copy(turn)
             updates.total_num_scheduled_tokens = 0
             super().execute_model(updates)
-            if turn.prompt_sampling:
-                prompt_step = self._launch(turn.prompt_sampling)
-        else:
-            super().execute_model(turn, *args, **kwargs)
-            prompt_step = super().sample_tokens(None)
+            if turn.opening:
+                output = self._launch(turn.opening, is_burst=False)
         sent_early = turn.early_part.num_scheduled_tokens if turn.early_part else ()
-        self._pending = _PendingBurst(turn, prompt_step, sent_early)
-        return prompt_step if sent_early else None
+        self._pending = turn, output and Opening(output, sent_early)
+        return output if sent_early else None
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
-        pending, self._pending = self._pending, None
+        (turn, opening), self._pending = self._pending or (None, None), None
         output: Any
-        if pending is None:
+        if turn is None:
             output = super().sample_tokens(grammar_output)
-        elif (burst := pending.turn.burst) is None:
-            output = pending.prompt_step
+        elif (burst := turn.burst) is None:
+            assert opening is not None
+            output = opening.output
         else:
             assert self.graphed_step is not None
-            if pending.prompt_step:
-                self._staged = self.graphed_step.stage_decode(burst.req_ids)
-            output = self._launch(burst.sampling, burst.num_steps, *pending[1:])
+            if opening:
+                self._staged = self.graphed_step.stage_decode(*burst[:2])
+            output = self._launch(burst.sampling, is_burst=True, opening=opening)
         if self.graphed_step is not None:  # Warm-up is no guide.
             self._launch_time.add(time.perf_counter() - self._turn_start)
         return output
 
     def _launch(
-        self,
-        sampling: Sampling,
-        num_steps: int | None = None,
-        prompt_step: AsyncModelRunnerOutput | None = None,
-        sent_early: Collection[str] = (),
+        self, sampling: Sampling, is_burst: bool, opening: Opening | None = None
     ) -> AsyncTurnOutput:
-        """Run what is staged: a burst of `num_steps`, or else one step with prompts."""
+        """Run what is staged."""
         step, staged = self.graphed_step, self._staged
         assert step is not None
         assert staged is not None
-        started = torch.cuda.Event(enable_timing=True) if num_steps else None
+        num_steps = int(staged.rows.num_steps.max())
+        started = torch.cuda.Event(enable_timing=True) if is_burst else None
         finished = torch.cuda.Event(enable_timing=True, blocking=True)
         if started:
             started.record(self.main_stream)
-        step.run(staged, sampling.kind, num_steps or 1)
+        step.run(staged, sampling.kind, num_steps)
         results = step.buffers.download(
-            len(staged.req_ids), num_steps or 1, sampling.num_logprobs
+            len(staged.req_ids), num_steps, sampling.num_logprobs
         )
         finished.record(self.main_stream)
         return AsyncTurnOutput(
             staged.req_ids,
+            staged.rows.num_drafts,
             results,
             started,
             finished,
             self._launch_time.seconds,
-            prompt_step,
-            sent_early,
+            opening,
         )
 
     # vLLM calls these three in this order, at the start of every step.
@@ -130,17 +122,18 @@ class BurstRunner(RaggedRunner):
 
     def update_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().update_requests(scheduler_output)
-        if isinstance(turn := scheduler_output, Turn) and turn.is_graphed:
+        turn = scheduler_output
+        if isinstance(turn, Turn) and not isinstance(turn.opening, str):
             assert self.graphed_step is not None
-            if turn.prompt_sampling:
+            if turn.opening:
                 first = copy.copy(turn)
                 first.total_num_scheduled_tokens = sum(
                     turn.num_scheduled_tokens.values()
                 )
-                self._staged = self.graphed_step.stage_prompts(first)
+                self._staged = self.graphed_step.stage_mixed(first)
             else:
                 assert turn.burst is not None
-                self._staged = self.graphed_step.stage_decode(turn.burst.req_ids)
+                self._staged = self.graphed_step.stage_decode(*turn.burst[:2])
         if scheduler_output.scheduled_new_reqs:
             super().apply_admission_writes()
 
@@ -168,19 +161,24 @@ class BurstRunner(RaggedRunner):
             step.shapes, step.ragged_shapes = step.shapes[-1:], []
         limit = self.model_config.max_logprobs
         wanted = all_kinds(
-            self.vocab_size if limit < 0 else min(limit, self.vocab_size)
+            self.vocab_size if limit < 0 else min(limit, self.vocab_size),
+            has_drafts=step.drafter is not None,
         )
         with (
             freeze_gc_for_cudagraph_capture(),
             graph_capture(self.device, step.manager.capture_stream),
         ):
-            if not _succeeds("input preparation", step.capture_prepare):
+            if not _succeeds("input preparation", step.capture_prepare) or (
+                step.drafter and not _succeeds("drafting", step.capture_drafter)
+            ):
                 return Capabilities(why_none="self_check")
             kinds = [k for k in wanted if _succeeds(k, step.capture_sampling, k)]
         torch.accelerator.synchronize()
         # Only now are the graphs' all-reduce buffers registered.
         if check:
-            if not _succeeds("input preparation", check_prepare, step):
+            if not _succeeds("input preparation", check_prepare, step) or (
+                step.drafter and not _succeeds("drafting", check_drafter, step)
+            ):
                 return Capabilities(why_none="self_check")
             kinds = [k for k in kinds if _succeeds(k, check_sampling, step, k)]
         failed = tuple(kind for kind in wanted if kind not in kinds)

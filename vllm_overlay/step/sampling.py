@@ -7,7 +7,6 @@ two at start-up.
 
 import torch
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
-from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -18,8 +17,11 @@ from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 from vllm.v1.worker.gpu.sample.penalties import apply_penalties
 
+from vllm_overlay.draft.verify import verify
 from vllm_overlay.step.buffers import BurstBuffers
 from vllm_overlay.step.kinds import NO_LOGPROBS, Processing, SamplerKind
+from vllm_overlay.step.logit_rows import LogitRows
+from vllm_overlay.step.record import Sampled
 from vllm_overlay.step.slots import Columns, get_processors
 
 
@@ -28,72 +30,85 @@ def sample(
     slots: Columns[torch.Tensor],
     buffers: BurstBuffers,
     kind: SamplerKind,
-    raw_logits: torch.Tensor,  # [num_rows, vocab_size]
-) -> tuple[torch.Tensor, LogprobsTensors | None]:
-    num_rows, vocab_size = raw_logits.shape
-    idx_mapping = buffers.idx_mapping[:num_rows]
-    positions = runner.input_buffers.positions[buffers.logits_indices[:num_rows]]
-    mode = runner.model_config.logprobs_mode
+    layout: LogitRows,
+    raw_logits: torch.Tensor,  # [num_rows * decode_len, vocab_size]
+) -> Sampled:
+    mode, has_drafts = runner.model_config.logprobs_mode, buffers.decode_len > 1
     wants_logprobs = kind.num_logprobs != NO_LOGPROBS
     scores_processed = wants_logprobs and mode in PROCESSED_LOGPROBS_MODES
 
-    # Temperature alone folds into the sampling kernel, which saves the FP32 copy.
-    is_fused = kind.processing == Processing.TEMPERATURE and not scores_processed
+    # Temperature alone folds into the Gumbel kernel, which saves the FP32 copy.
+    most_fused = Processing.NONE if has_drafts else Processing.TEMPERATURE
+    is_fused = kind.processing <= most_fused and not scores_processed
     logits = raw_logits
     if not is_fused:
-        logits = logits.to(
-            torch.float32, copy=True, memory_format=torch.contiguous_format
-        )
-        if kind.processing == Processing.ALL:
-            _apply_processors(runner, slots, buffers, logits, positions)
-        apply_temperature(logits, idx_mapping, slots.temperature)
-    if kind.processing == Processing.ALL:
-        apply_min_p(logits, idx_mapping, slots.min_p)
-    if kind.processing >= Processing.TOP_K_TOP_P:
-        if topk_topp_triton.is_supported(vocab_size):
-            # A larger batch would move the workspace from under the graph.
-            topk_topp_triton.reserve_workspace(
-                logits.device, runner.max_num_reqs, vocab_size
-            )
-        logits = apply_top_k_top_p(
-            logits, slots.top_k[idx_mapping], slots.top_p[idx_mapping]
-        )
+        logits = _processed(runner, slots, kind.processing, layout, logits)
 
-    sampled = gumbel_sample(
-        logits,
-        idx_mapping,
-        slots.temperature,
-        slots.seed,
-        positions,
-        apply_temperature=is_fused,
-        is_drafting=False,
-        use_fp64=runner.model_config.use_fp64_gumbel,
-    )
+    counts = None
+    if has_drafts:
+        is_masked = kind.processing >= Processing.TOP_K_TOP_P
+        token_ids, counts = verify(runner, slots, buffers, layout, logits, is_masked)
+    else:
+        token_ids = gumbel_sample(
+            logits,
+            layout.slots,
+            slots.temperature,
+            slots.seed,
+            layout.positions,
+            apply_temperature=is_fused,
+            is_drafting=False,
+            use_fp64=runner.model_config.use_fp64_gumbel,
+        ).view(-1, 1)
     if not wants_logprobs:
-        return sampled, None
-    return sampled, compute_topk_scores(
+        return Sampled(token_ids, counts, None)
+
+    if counts is not None:  # Past its count, a row holds no ids that could be scored.
+        is_real = layout.local_positions.view_as(token_ids) < counts[:, None]
+        token_ids = token_ids * is_real
+    logprobs = compute_topk_scores(
         logits if scores_processed else raw_logits,
         kind.num_logprobs,
-        sampled,
+        token_ids.view(-1),
         logits_mode=mode in ("raw_logits", "processed_logits"),
+    )
+    return Sampled(token_ids, counts, logprobs)
+
+
+def _processed(
+    runner: GPUModelRunner,
+    slots: Columns[torch.Tensor],
+    processing: Processing,
+    layout: LogitRows,
+    logits: torch.Tensor,  # [num_logits, vocab_size]
+) -> torch.Tensor:
+    logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    if processing == Processing.ALL:
+        _apply_processors(runner, slots, layout, logits)
+    apply_temperature(logits, layout.slots, slots.temperature)
+    if processing == Processing.ALL:
+        apply_min_p(logits, layout.slots, slots.min_p)
+    if processing < Processing.TOP_K_TOP_P:
+        return logits
+    if topk_topp_triton.is_supported(vocab_size := logits.shape[1]):
+        # A larger batch would move the workspace from under the graph.
+        max_logits = runner.max_num_reqs * runner.decode_query_len
+        topk_topp_triton.reserve_workspace(logits.device, max_logits, vocab_size)
+    return apply_top_k_top_p(
+        logits, slots.top_k[layout.slots], slots.top_p[layout.slots]
     )
 
 
 def _apply_processors(
     runner: GPUModelRunner,
     slots: Columns[torch.Tensor],
-    buffers: BurstBuffers,
-    logits: torch.Tensor,  # [num_rows, vocab_size]
-    positions: torch.Tensor,  # [num_rows]
+    layout: LogitRows,
+    logits: torch.Tensor,  # [num_logits, vocab_size]
 ) -> None:
     bias, penalties, bad_words = get_processors(runner)
-    idx_mapping = buffers.idx_mapping[: len(logits)]
-    # The kernels read input ids only at draft positions, and there are none.
-    input_ids, draft_positions = runner.input_buffers.input_ids, buffers.zeros
     apply_logit_bias(
         logits,
-        idx_mapping,
-        positions,
+        layout.slots,
+        layout.positions,
         slots.num_allowed_token_ids,
         bias.allowed_token_ids.gpu,
         slots.num_logit_bias,
@@ -106,9 +121,9 @@ def _apply_processors(
     )
     apply_penalties(
         logits,
-        idx_mapping,
-        input_ids,
-        draft_positions,
+        layout.slots,
+        layout.input_ids,
+        layout.local_positions,
         slots.repetition_penalty,
         slots.frequency_penalty,
         slots.presence_penalty,
@@ -117,14 +132,14 @@ def _apply_processors(
     )
     apply_bad_words(
         logits,
-        idx_mapping,
+        layout.slots,
         bad_words.bad_word_token_ids.gpu,
         bad_words.bad_word_offsets.gpu,
         slots.num_bad_words,
         runner.req_states.all_token_ids.gpu,
         slots.prompt_len,
         runner.req_states.total_len.gpu,
-        input_ids,
-        draft_positions,
+        layout.input_ids,
+        layout.local_positions,
         max_num_bad_words=bad_words.bad_word_offsets.gpu.shape[1] - 1,
     )

@@ -1,15 +1,17 @@
 """Replays each kind of graph on made-up requests, beside vLLM's eager step.
 
-The model itself does not run, so no KV is read or written. The requests are admitted
-after the capture, which is what exposes a stale address or a frozen value.
+The target model does not run. The requests are admitted after the capture, which is
+what exposes a stale address or a frozen value.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from vllm.sampling_params import SamplingParams
+from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -17,8 +19,10 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm_overlay.step.graphed import GraphedStep, Staged
 from vllm_overlay.step.kinds import NO_LOGPROBS, Processing, SamplerKind
 
-_LAST_TOKEN = 3
+PLAIN = SamplerKind(Processing.TEMPERATURE, NO_LOGPROBS)
+_PROMPT, _LAST_TOKEN = [1, 2, 4, 5], 3
 _FEATURES: dict[Processing, dict[str, Any]] = {
+    Processing.NONE: {},
     Processing.TEMPERATURE: {},
     Processing.TOP_K_TOP_P: {"top_k": 3, "top_p": 0.9},
     Processing.ALL: {
@@ -41,13 +45,13 @@ class MismatchError(RuntimeError):
 def check_prepare(step: GraphedStep) -> None:
     num_rows = min(3, len(step.shapes))  # Three leaves a row of padding.
     _check_inputs(step, num_rows, prompt_tokens=0)
-    if step.runner.max_ragged_tokens() > num_rows:
+    if step.runner.max_ragged_tokens() > num_rows * step.buffers.decode_len:
         _check_inputs(step, num_rows, prompt_tokens=2)
 
 
 def _check_inputs(step: GraphedStep, num_rows: int, prompt_tokens: int) -> None:
-    runner, kind = step.runner, SamplerKind(Processing.TEMPERATURE, NO_LOGPROBS)
-    with _dummy_batch(step, num_rows, kind, prompt_tokens) as (batch, staged):
+    runner = step.runner
+    with dummy_batch(step, num_rows, PLAIN, prompt_tokens) as (batch, staged):
         num_tokens = batch.num_tokens
         block_tables, slot_mappings = runner.prepare_attn(batch)
         inputs = {
@@ -85,27 +89,39 @@ def check_sampling(step: GraphedStep, kind: SamplerKind) -> None:
     sizes = step.sample_sizes[kind]
     num_rows = sizes[min(1, len(sizes) - 1)]
     hidden_states.normal_()
+    length, drafts = runner.decode_query_len, None
+    if length > 1:  # The likeliest, so that some are accepted.
+        logits = runner.model_state.compute_sample_logits(
+            hidden_states[: num_rows * length]
+        )
+        drafts = logits.argmax(dim=-1).view(num_rows, length)[:, :-1]
 
-    with _dummy_batch(step, num_rows, kind) as (batch, staged):
-        expected, _, _ = runner.sample(hidden_states, batch, None)
+    with dummy_batch(step, num_rows, kind, drafts=drafts) as (batch, staged):
+        expected, counts, num_rejected = runner.sample(hidden_states, batch, None)
         step.prepare_graph(staged.shape).replay()
         step.sample_graph(kind, num_rows).replay()
         results = step.buffers.download(num_rows, 1, kind.num_logprobs)
         torch.accelerator.synchronize()
 
         states, tokens = runner.req_states, expected.sampled_token_ids
-        _compare("token ids", results.token_ids, tokens)
+        is_real = torch.arange(length, device=runner.device) < counts[:, None]
+        _compare("token ids", results.token_ids[:, 0], tokens.where(is_real, -1))
         _compare(
-            "the next input", states.last_sampled_tokens[batch.idx_mapping], tokens
+            "the next input",
+            states.last_sampled_tokens[batch.idx_mapping],
+            tokens.gather(1, counts[:, None].long() - 1),
         )
         _compare(
             "the next position",
             states.num_computed_tokens.gpu[batch.idx_mapping],
-            batch.seq_lens[:num_rows],
+            batch.seq_lens[:num_rows] - num_rejected,
         )
         if (logprobs := expected.logprobs_tensors) is not None:
-            _compare("logprobs", results.logprobs[:, 0], logprobs.logprobs)
-            _compare("ranks", results.ranks[:, 0], logprobs.selected_token_ranks)
+            found, wanted = results.token_ids >= 0, is_real.view(-1)
+            _compare("logprobs", results.logprobs[found], logprobs.logprobs[wanted])
+            _compare(
+                "ranks", results.ranks[found], logprobs.selected_token_ranks[wanted]
+            )
 
 
 def _compare(name: str, found: Any, expected: torch.Tensor) -> None:
@@ -115,46 +131,66 @@ def _compare(name: str, found: Any, expected: torch.Tensor) -> None:
         raise MismatchError(f"{name}: the graph gave {found}, and vLLM {expected}")
 
 
+def blocks_per_row(step: GraphedStep) -> list[int]:
+    """In each KV cache group, for a dummy request's step and the drafts after it."""
+    num_tokens = len(_PROMPT) + 2 * step.buffers.decode_len
+    tables = step.runner.block_tables
+    return [cdiv(num_tokens, block_size) for block_size in tables.block_sizes]
+
+
 @contextlib.contextmanager
-def _dummy_batch(
-    step: GraphedStep, num_rows: int, kind: SamplerKind, prompt_tokens: int = 0
+def dummy_batch(
+    step: GraphedStep,
+    num_rows: int,
+    kind: SamplerKind,
+    prompt_tokens: int = 0,
+    drafts: torch.Tensor | None = None,  # [num_rows, num_drafts]
 ) -> Iterator[tuple[InputBatch, Staged]]:
     """Requests that have each sampled one token, prepared both ways for the next.
 
     With `prompt_tokens`, the first has that many of its prompt still to compute.
     """
-    runner = step.runner
-    output = SchedulerOutput.make_empty()
+    runner, length = step.runner, step.buffers.decode_len
+    output, free_blocks = SchedulerOutput.make_empty(), itertools.count(1)
     for row in range(num_rows):
         params = SamplingParams(
-            temperature=0 if row % 2 else 1.7,
+            temperature=0 if row % 2 else 1.7 if kind.processing else 1,
             seed=hash((row, *kind)),
+            max_tokens=runner.max_model_len,
             logprobs=None if kind.num_logprobs == NO_LOGPROBS else kind.num_logprobs,
             **_FEATURES[kind.processing],
         )
         num_left = 0 if row else prompt_tokens
-        prompt = [1, 2, 4, 5][: 1 + row % 2 + num_left]
+        prompt = _PROMPT[: 1 + row % 2 + num_left]
         request = Request(f"_overlay_check_{row}", prompt, params, None)
         request.num_computed_tokens = len(prompt) - num_left
-        block_ids = tuple([row + 1] for _ in runner.kv_cache_config.kv_cache_groups)
+        block_ids = tuple(
+            list(itertools.islice(free_blocks, n)) for n in blocks_per_row(step)
+        )
         output.scheduled_new_reqs.append(
             NewRequestData.from_request(request, block_ids, prompt)
         )
-        output.num_scheduled_tokens[request.request_id] = num_left or 1
+        output.num_scheduled_tokens[request.request_id] = num_left or length
+        if length > 1 and not num_left:
+            output.scheduled_spec_decode_tokens[request.request_id] = [-1] * (
+                length - 1
+            )
     try:
         runner.execute_model(output)  # With no token total yet, this only admits them.
         output.total_num_scheduled_tokens = sum(output.num_scheduled_tokens.values())
         state, _ = runner.gather_batch_req_state(output, dummy_run=False)
         assert state is not None
+        slots = torch.from_numpy(state.idx_mapping_np).to(runner.device)
+        runner.req_states.draft_tokens[slots] = _PROMPT[1] if drafts is None else drafts
         runner.postprocess_sampled(
-            torch.from_numpy(state.idx_mapping_np).to(runner.device),
+            slots,
             torch.full((num_rows, 1), _LAST_TOKEN, device=runner.device),
             num_sampled=torch.from_numpy(~state.is_prefilling_np)
             .to(runner.device)
             .int(),
             num_rejected=step.buffers.zeros,
         )
-        staged = step.stage_prompts(output)
+        staged = step.stage_mixed(output)
         yield runner.prepare_inputs(output, state, staged.shape, 0), staged
     finally:
         cleanup = SchedulerOutput.make_empty()

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 from vllm.sampling_params import SamplingParams
+from vllm.triton_utils import tl, triton
 from vllm.utils.math_utils import round_up
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -32,6 +33,7 @@ class Columns(NamedTuple, Generic[Array]):
     mrope_delta: Array
     seed: Array
     temperature: Array
+    draft_temperature: Array
     top_k: Array
     top_p: Array
     min_p: Array
@@ -44,6 +46,16 @@ class Columns(NamedTuple, Generic[Array]):
     num_stop_token_ids: Array
     restore_when_all_masked: Array
     num_bad_words: Array
+
+
+@triton.jit
+def is_parking_id(parking_ids_ptr, slot, token, NUM_PARKING_IDS: tl.constexpr):
+    ids = tl.load(
+        parking_ids_ptr
+        + slot[:, None] * NUM_PARKING_IDS
+        + tl.arange(0, NUM_PARKING_IDS)[None, :]
+    )
+    return tl.max((ids == token[:, None]).to(tl.int32), axis=1) > 0
 
 
 def get_processors(
@@ -74,6 +86,7 @@ class SlotTable:
             mrope_delta=zeros if rope is None else rope.prefill_delta.np,
             seed=sampling.seeds.np,
             temperature=sampling.temperature.np,
+            draft_temperature=sampling.draft_temperature.np,
             top_k=sampling.top_k.np,
             top_p=sampling.top_p.np,
             min_p=sampling.min_p.np,

@@ -35,9 +35,12 @@ class _Shortcuts:
     def allocate_slots(
         self, request: Request, num_new_tokens: int, **kwargs: Any
     ) -> KVCacheBlocks | None:
-        is_decoding = num_new_tokens == 1 and request.num_output_placeholders
-        if is_decoding and request.num_computed_tokens % self._block_size:
-            return self._manager.empty_kv_cache_blocks
+        if request.num_output_placeholders:  # It is decoding.
+            num_slots = request.num_computed_tokens + num_new_tokens
+            num_slots += kwargs["num_lookahead_tokens"]
+            num_blocks = len(self._group.req_to_blocks[request.request_id])
+            if num_slots <= num_blocks * self._block_size:
+                return self._manager.empty_kv_cache_blocks
         return self._manager.allocate_slots(request, num_new_tokens, **kwargs)
 
     def cache_blocks(self, request: Request, num_computed_tokens: int) -> None:

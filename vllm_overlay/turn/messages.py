@@ -13,19 +13,17 @@ class Burst(NamedTuple):
     """Decode steps that replay from graphs, with no host work between them."""
 
     req_ids: list[str]
-    num_steps: int
+    num_steps: list[int]  # by request, unless it stops sooner
     sampling: Sampling
 
 
 @dataclass(kw_only=True)
 class Turn(SchedulerOutput):
-    """The inherited fields describe the turn's first step.
+    """The inherited fields describe the turn's first step."""
 
-    If that has prompts in it, the burst follows it. Otherwise it is the burst's first.
-    """
-
-    is_graphed: bool  # the first step; vLLM runs it if not
-    prompt_sampling: Sampling | None  # for a graphed first step with prompts
+    # A first step that is not a plain decode opens the turn, and the burst follows it.
+    # This is its sampling graph, or why vLLM runs it. None: it is the burst's first.
+    opening: Sampling | str | None
     burst: Burst | None
     # Tokens that each request computes in all steps, less those in `early_part`.
     num_tokens_to_settle: dict[str, int] = field(repr=False)
@@ -33,5 +31,8 @@ class Turn(SchedulerOutput):
 
 @dataclass(slots=True, kw_only=True)
 class TurnOutput(ModelRunnerOutput):
+    """`num_verified_tokens_per_req` is of each row's first step. The rest have all."""
+
+    step_lens: list[list[int]] | None  # tokens from each step of each row, with drafts
     step_seconds: float | None  # the device's time for one step of the burst, if any
     worker_seconds: float  # the host's time to launch a turn, averaged

@@ -10,8 +10,10 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.utils import check_stop
 from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
+from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_overlay.log import logger
 from vllm_overlay.step.eligibility import (
@@ -21,6 +23,7 @@ from vllm_overlay.step.eligibility import (
     why_prompts_are_stock,
 )
 from vllm_overlay.step.kinds import Capabilities, Sampling
+from vllm_overlay.turn.acceptance import Acceptance
 from vllm_overlay.turn.counting import CountingScheduler
 from vllm_overlay.turn.kv_shortcuts import with_shortcuts
 from vllm_overlay.turn.messages import Burst, Turn, TurnOutput
@@ -40,6 +43,9 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         self.kv_cache_manager = with_shortcuts(self.kv_cache_manager)
         managers = self.kv_cache_manager.coordinator.single_type_managers
         self._block_unit = math.gcd(*(manager.block_size for manager in managers))
+        self._num_groups = len(managers)
+        self._decode_len = 1 + self.num_spec_tokens
+        self._acceptance: Acceptance | None = None  # of the turn being settled
 
         self._step_seconds = self._worker_seconds = 0.0
         self._engine_time = Average()
@@ -78,10 +84,14 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         rows = [request for request in scheduled if not request.is_prefill_chunk]
         req_ids = [request.request_id for request in rows]
         choice = self._choose_sampler(req_ids) if rows else None
-        first_choice = (
-            self._choose_for_prompts(first, prompt_ids) if prompt_ids else choice
-        )
-        reason = first_choice if isinstance(first_choice, str) else None
+        opening: Sampling | str | None = choice if isinstance(choice, str) else None
+        # Near max_model_len, or the end of its budget, vLLM cuts a row's drafts short.
+        if (
+            prompt_ids
+            or first.total_num_scheduled_tokens < len(rows) * self._decode_len
+        ):
+            opening = self._choose_for_mixed(first, prompt_ids)
+        reason = opening if isinstance(opening, str) else None
         if reason:
             logger.info_once(
                 "vllm-overlay: some steps run on vLLM's own path: %s.", reason
@@ -90,29 +100,29 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         burst, extra_steps = None, []
         if isinstance(choice, Sampling):
             extra_steps = self._reserve_steps(first, rows, self._choose_num_steps() - 1)
-            if num_steps := max(extra_steps) + (not prompt_ids):
-                burst = Burst(req_ids, num_steps, choice)
+            if opening is None:
+                burst = Burst(req_ids, [steps + 1 for steps in extra_steps], choice)
+            elif any(extra_steps):
+                burst = Burst(req_ids, extra_steps, choice)
         if reason and not burst:
             self.count_turn(first, 0, reason)
             return first
 
         to_settle = dict(first.num_scheduled_tokens)
         for request, steps in zip(rows, extra_steps):
-            request.num_computed_tokens += steps
-            request.num_in_flight_tokens += steps
-            request.num_output_placeholders += steps
+            num_tokens = steps * self._decode_len  # if all drafts are accepted
+            request.num_computed_tokens += num_tokens
+            request.num_in_flight_tokens += num_tokens
+            request.num_output_placeholders += num_tokens
             request.num_output_placeholder_steps += steps
-            to_settle[request.request_id] += steps
+            to_settle[request.request_id] += num_tokens
         turn = Turn(
             **{name: getattr(first, name) for name in _OUTPUT_FIELDS},
-            is_graphed=not reason,
-            prompt_sampling=first_choice
-            if prompt_ids and isinstance(first_choice, Sampling)
-            else None,
+            opening=opening,
             burst=burst,
             num_tokens_to_settle=to_settle,
         )
-        self.count_turn(turn, max(extra_steps, default=0) + turn.is_graphed, reason)
+        self.count_turn(turn, max(extra_steps, default=0) + (not reason), reason)
         if burst:
             self._send_first_tokens_early(turn, prompt_ids)
         return turn
@@ -121,7 +131,7 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         needs = set(map(self._needs.__getitem__, req_ids))
         return choose_sampler(needs, len(req_ids), self._capabilities)
 
-    def _choose_for_prompts(
+    def _choose_for_mixed(
         self, step: SchedulerOutput, prompt_ids: list[str]
     ) -> Sampling | str:
         return why_prompts_are_stock(
@@ -151,17 +161,28 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         if not wanted:
             return [0] * len(rows)
         max_model_len, block_unit = self.max_model_len, self._block_unit
+        length, lookahead = self._decode_len, self.num_lookahead_tokens
+        # Slots for drafts may go unused, so they leave each request its next block.
+        spare_blocks = len(self.running) * self._num_groups if length > 1 else 0
         new_block_ids = {}
         extra_steps = []
         for request in rows:
             num_computed = request.num_computed_tokens
-            max_len = min(request.num_prompt_tokens + request.max_tokens, max_model_len)
-            steps = max(min(wanted, max_len - num_computed - 1), 0)
-            free_slots = -num_computed % block_unit
-            if steps > free_slots:
-                blocks = self.kv_cache_manager.allocate_slots(request, steps)
+            max_len = request.num_prompt_tokens + request.max_tokens
+            num_needed = max_len - request.num_tokens
+            num_needed -= request.num_output_placeholder_steps
+            num_possible = (max_model_len - 1 - num_computed) // length
+            steps = max(min(wanted, num_needed, num_possible), 0)
+            free_steps = -(num_computed + lookahead) % block_unit // length
+            if steps > free_steps:
+                blocks = self.kv_cache_manager.allocate_slots(
+                    request,
+                    steps * length,
+                    num_lookahead_tokens=lookahead,
+                    reserved_blocks=spare_blocks,
+                )
                 if blocks is None:
-                    wanted = free_slots
+                    wanted = free_steps
                 else:
                     new_block_ids[request.request_id] = blocks.get_block_ids()
             extra_steps.append(steps)
@@ -198,6 +219,8 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         turn.early_part.num_scheduled_tokens = early
         turn.early_part.total_num_scheduled_tokens = sum(early.values())
         for req_id, num_tokens in early.items():
+            if drafts := turn.scheduled_spec_decode_tokens.get(req_id):
+                turn.early_part.scheduled_spec_decode_tokens[req_id] = drafts
             turn.num_tokens_to_settle[req_id] -= num_tokens
             if not turn.num_tokens_to_settle[req_id]:
                 del turn.num_tokens_to_settle[req_id]
@@ -213,12 +236,28 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
             scheduler_output.num_scheduled_tokens = (
                 scheduler_output.num_tokens_to_settle
             )
-        if isinstance(model_runner_output, TurnOutput):
-            self._step_seconds = model_runner_output.step_seconds or self._step_seconds
-            self._worker_seconds = model_runner_output.worker_seconds
+        if isinstance(output := model_runner_output, TurnOutput):
+            self._step_seconds = output.step_seconds or self._step_seconds
+            self._worker_seconds = output.worker_seconds
+            if output.step_lens:
+                # vLLM would take all steps for one, so it is told of no drafts.
+                scheduler_output.scheduled_spec_decode_tokens = {}
+                detailed = self.spec_decode_metrics_level == "detailed"
+                self._acceptance = Acceptance(output, self.num_spec_tokens, detailed)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
+        self._acceptance = None
         self._busy_since = start if self.running else None
         return outputs
+
+    def make_stats(
+        self,
+        spec_decoding_stats: SpecDecodingStats | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> SchedulerStats | None:
+        if self._acceptance and self._acceptance.stats.num_drafts:
+            spec_decoding_stats = self._acceptance.stats
+        return super().make_stats(spec_decoding_stats, *args, **kwargs)
 
     def _update_request_with_output(
         self, request: Request, new_token_ids: list[int], is_stale: bool = False
@@ -227,30 +266,35 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
             return super()._update_request_with_output(request, new_token_ids, is_stale)
         params = request.sampling_params
         assert params is not None
-        num_new = len(new_token_ids)
+        num_left = min(
+            request.max_tokens - request.num_output_tokens,
+            self.max_model_len - request.num_tokens,
+        )
         if (
-            params.eos_token_id in new_token_ids
+            len(new_token_ids) > num_left
+            or params.eos_token_id in new_token_ids
             or not params.stop_token_ids_set.isdisjoint(new_token_ids)
             or params.repetition_detection is not None
         ):
             new_token_ids, stopped = super()._update_request_with_output(
                 request, new_token_ids, is_stale
             )
-        else:  # Only a length limit is left, and no row runs past its own.
+        else:  # Only the last token can stop it.
             request.append_output_token_ids(new_token_ids)
             stopped = check_stop(request, self.max_model_len)
-            if not is_stale:
-                request.num_output_placeholders -= num_new
+
+        num_steps = len(new_token_ids) if self._decode_len == 1 else 1
+        if self._acceptance:
+            num_steps = self._acceptance.count(request, len(new_token_ids))
         if is_stale:
             return new_token_ids, stopped
 
-        request.num_output_placeholder_steps -= num_new - 1  # vLLM took off the one.
-        num_computed = request.num_tokens - 1 + request.num_in_flight_tokens
-        if stopped:
-            # The row parked, and wrote no KV for its remaining steps. vLLM is about to
-            # publish blocks to the prefix cache by this count.
-            request.num_computed_tokens = num_computed
-        elif request.num_computed_tokens != num_computed:
+        # This gives back the slots of rejected drafts, and of the steps that a parked
+        # row did not run. vLLM is about to publish blocks to the prefix cache by it.
+        in_flight = request.num_output_placeholders = request.num_in_flight_tokens
+        request.num_computed_tokens = request.num_tokens - 1 + in_flight
+        request.num_output_placeholder_steps -= num_steps - 1  # vLLM took off the one.
+        if request.num_output_placeholder_steps > in_flight and not stopped:
             raise RuntimeError(f"Request {request.request_id} parked without a stop.")
         return new_token_ids, stopped
 

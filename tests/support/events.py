@@ -1,0 +1,33 @@
+"""Runs of jobs with something done, or watched, on the way."""
+
+from tests.support.engine import core_of, run_jobs, runner_of
+
+
+def abort_at(llm, jobs, when):
+    def abort(llm, step):
+        if step == when:
+            llm.llm_engine.abort_request(["0"])
+
+    return run_jobs(llm, jobs, abort)
+
+
+def preempt_at(llm, jobs, when, resets_cache):
+    def preempt(llm, step):
+        scheduler = core_of(llm).scheduler
+        if step == when and resets_cache:
+            assert scheduler.reset_prefix_cache(reset_running_requests=True)
+        elif step == when:
+            while scheduler.running:
+                scheduler._preempt_request(scheduler.running.pop(), 0.0)
+
+    return run_jobs(llm, jobs, preempt)
+
+
+def count_kv_writes(llm, jobs):
+    def snapshot():
+        return runner_of(llm).kv_caches[0].clone()
+
+    before = snapshot()
+    run = run_jobs(llm, jobs)
+    changed = (snapshot() != before).any(dim=3).any(dim=1)  # [block, slot]
+    return run, int(changed.sum())

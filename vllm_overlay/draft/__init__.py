@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafter in one graph, and verifying its drafts."""
