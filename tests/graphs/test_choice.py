@@ -1,9 +1,11 @@
 """Which graph a batch gets, and that it computes there what it would eagerly."""
 
 import random
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from tests.support.engine import (
     BLOCK_SIZE,
@@ -77,6 +79,34 @@ def test_every_batch_has_a_graph_that_agrees_with_eager(overlay, eager, seed):
     assert_only_decodes_get_decode_graphs(forwards)
     assert {forward.graph for forward in forwards} | {"decode"} == {"decode", "ragged"}
     assert run.stock_reasons == {overlay.kind} & {"dynamic_drafts"}
+
+
+def _mla_prefills(llm, forwards):
+    """Its kernels need a GPU, so this makes only its metadata builder's choice."""
+    from vllm.v1.attention.backends.utils import split_decodes_and_prefills
+
+    counts = []
+    for rows, _ in forwards:
+        lens = [row.new_tokens + row.drafts for row in rows]
+        metadata = SimpleNamespace(
+            max_query_len=max(lens),
+            num_reqs=len(rows),
+            num_actual_tokens=sum(lens),
+            query_start_loc_cpu=torch.tensor([0, *lens]).cumsum(0),
+        )
+        threshold = runner_of(llm).decode_query_len
+        counts.append(split_decodes_and_prefills(metadata, threshold, True)[1])
+    return counts
+
+
+def test_mla_sees_only_decodes_in_a_decode_graph(overlay):
+    prefix = [320] * BLOCK_SIZE
+    jobs = [greedy([*prefix, 9], 20), greedy([*prefix, 8], 2, arrives=3)]
+    _, forwards = overlay.call(run_noting_forwards, jobs)
+    graphed = [forward for forward in forwards if forward.graph == "decode"]
+    assert overlay.call(_mla_prefills, graphed) == [0] * len(graphed)
+    if overlay.kind != "dynamic_drafts":
+        assert any(row.in_prompt for rows, _ in graphed for row in rows)
 
 
 def first_forward(engine, prompt):

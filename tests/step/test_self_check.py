@@ -38,16 +38,14 @@ def plant_host_read():
 
 def plant_frozen_rejections():
     """The drafter's graph holds a copy of how many drafts each row had rejected."""
-    from vllm_overlay.draft import graph
+    from vllm_overlay.draft import graph, self_check
 
-    propose = graph.propose
+    propose = self_check.propose
 
     def frozen(runner, batch, attention, buffers, *args, **kwargs):
         stale = copy.copy(buffers)
         stale.num_rejected = buffers.zeros
         return propose(runner, batch, attention, stale, *args, **kwargs)
-
-    import vllm_overlay.draft.self_check  # noqa: F401  It keeps the real one.
 
     graph.propose = frozen
 

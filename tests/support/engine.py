@@ -1,5 +1,6 @@
 """A real vLLM engine in a process of its own, driven one engine step at a time."""
 
+import gc
 import multiprocessing
 import os
 from collections import Counter
@@ -7,6 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 
 import pytest
+
+from tests.conftest import HAS_GPU
 
 MAX_MODEL_LEN = 128
 BLOCK_SIZE = 16
@@ -22,7 +25,10 @@ DEFAULTS = dict(
 
 # Importing vLLM takes longer than starting a tiny engine, so it is done once.
 _forking = multiprocessing.get_context("forkserver")
-_forking.set_forkserver_preload(["vllm.entrypoints.llm", "vllm.v1.engine.core"])
+_forking.set_forkserver_preload(
+    ["vllm.entrypoints.llm", "vllm.v1.engine.core"]
+    + ["vllm_overlay.host.worker", "vllm.v1.worker.gpu.model_runner"] * (not HAS_GPU)
+)
 _llm = None
 
 
@@ -104,10 +110,9 @@ def _start(model, env, before, options):
     # Elsewhere the default backend has no ragged graphs.
     if current_platform.is_cuda() and not current_platform.is_device_capability(90):
         options = {"attention_config": {"backend": "TRITON_ATTN"}} | options
+    if not current_platform.is_cuda():
+        gc.collect = lambda *_: 0  # Collections are a third of a tiny start-up.
     if before:
-        if not current_platform.is_cuda():
-            # Its shims must be in place before the hook imports the runner.
-            import vllm_overlay.host.worker  # noqa: F401
         before()
     _llm = LLM(model, **options)
 

@@ -33,7 +33,11 @@ def check_drafter(step: GraphedStep) -> None:
     for states in manager.hidden_states, *manager.aux_hidden_states:
         states.normal_()
 
-    with dummy_batch(step, num_rows, PLAIN) as (batch, staged):
+    drafts = torch.arange(num_rows * (buffers.decode_len - 1), device=runner.device)
+    with dummy_batch(step, num_rows, PLAIN, drafts=drafts.view(num_rows, -1)) as (
+        batch,
+        staged,
+    ):
         step.gather_block_tables(staged)
         step.prepare_graph(staged.shape).replay()
         # As if the rows had accepted different numbers of drafts.
@@ -54,6 +58,6 @@ def check_drafter(step: GraphedStep) -> None:
         by_layer = build_slot_mappings_by_layer(slot_mappings, runner.kv_cache_config)
         attention = AttentionState(metadata, by_layer)
         expected = propose(runner, batch, attention, buffers, step.slots.gpu)
-        # Another kernel may break a tie otherwise, and change all later drafts.
-        if 2 * (found == expected).all(dim=1).sum() < num_rows:
+        # Another kernel may break a tie otherwise, so one row in four may differ.
+        if (found != expected).any(dim=1).sum() > num_rows // 4:
             raise MismatchError(f"drafts: the graph gave {found}, and vLLM {expected}")

@@ -46,5 +46,10 @@ def install() -> None:
         return interpreter._LangPatchScope()
 
     interpreter._patch_lang = lambda fn: rewrite_once()
+    # It also builds a table of all dtypes for every operation.
+    numpy_dtype = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda dtype: numpy_dtype(
+        tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar
+    )
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -20,6 +20,7 @@ _FACTORIES = (
     torch.tensor,
     torch.zeros,
 )
+_output_shapes: dict[tuple[Any, str], Any] = {}
 
 
 class Node(NamedTuple):
@@ -147,6 +148,38 @@ def _defer(sink: Sink, op: Any, args: Any, kwargs: Any) -> Any:
         args = tree_map_only(
             torch.Tensor, lambda t: t.clone() if on_host(t) and not t.dim() else t, args
         )
+    if not op._schema.is_mutable:
+        result = _empty_outputs(op, args, kwargs)
+        outputs = tensors_in(result)
+        for output in outputs:
+            sink.allocated(output)
+        sink.add(Node.freeze(op, args, kwargs, outputs))
+        return result
+
+    shapes, originals = _run_on_meta(op, args, kwargs)
+    result = tree_map_only(
+        torch.Tensor, lambda t: originals[id(t)].resize_(t.shape), shapes
+    )
+    sink.add(Node.freeze(op, args, kwargs))
+    return result
+
+
+def _empty_outputs(op: Any, args: Any, kwargs: Any) -> Any:
+    """Shapes are remembered, since meta kernels are mostly slow Python."""
+    signature = tree_map_only(
+        torch.Tensor, lambda t: (t.shape, t.stride(), t.dtype), (args, kwargs)
+    )
+    if (key := (op, repr(signature))) not in _output_shapes:
+        _output_shapes[key] = _run_on_meta(op, args, kwargs)[0]
+    return tree_map_only(
+        torch.Tensor, lambda t: spoil(_empty_like(t, "cpu")), _output_shapes[key]
+    )
+
+
+def _run_on_meta(
+    op: Any, args: Any, kwargs: Any
+) -> tuple[Any, dict[int, torch.Tensor]]:
+    """The result, and the real tensor behind each meta input, by its id."""
     originals = {}
 
     def to_meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -157,20 +190,7 @@ def _defer(sink: Sink, op: Any, args: Any, kwargs: Any) -> Any:
     meta_args, meta_kwargs = tree_map_only(torch.Tensor, to_meta, (args, kwargs))
     if any(argument.name == "device" for argument in op._schema.arguments):
         meta_kwargs["device"] = torch.device("meta")
-    shapes = op(*meta_args, **meta_kwargs)
-
-    if op._schema.is_mutable:
-        result = tree_map_only(
-            torch.Tensor, lambda t: originals[id(t)].resize_(t.shape), shapes
-        )
-        sink.add(Node.freeze(op, args, kwargs))
-        return result
-    result = tree_map_only(torch.Tensor, lambda t: spoil(_empty_like(t, "cpu")), shapes)
-    outputs = tensors_in(result)
-    for output in outputs:
-        sink.allocated(output)
-    sink.add(Node.freeze(op, args, kwargs, outputs))
-    return result
+    return op(*meta_args, **meta_kwargs), originals
 
 
 def _empty_like(tensor: torch.Tensor, device: str) -> torch.Tensor:

@@ -91,9 +91,9 @@ class GraphedStep:
             num_drafts = np.zeros(num_rows, np.intp)
         rows = Rows(batch.idx_mapping_np, query_lens, num_drafts, np.ones(num_rows))
         self._stage(rows)
-        if uniform_len == self.buffers.decode_len and num_rows <= len(self.shapes):
-            return Staged(batch.req_ids, rows, self.shapes[num_rows - 1])
-        shape = self.manager.dispatch(num_rows, batch.num_tokens, None, 0)
+        if uniform_len != self.buffers.decode_len:  # No other length has our graphs.
+            uniform_len = None
+        shape = self.manager.dispatch(num_rows, batch.num_tokens, uniform_len, 0)
         return Staged(batch.req_ids, rows, shape)
 
     def _decodes(self, slots: np.ndarray, num_steps: np.ndarray) -> Rows:
