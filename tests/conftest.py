@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 
 import pytest
 import torch
@@ -48,3 +49,22 @@ def stock(models):
 
     with Engine(models("dense"), overlay="0") as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def unpatched(tmp_path_factory):
+    """A folder in which Python imports vLLM as it ships."""
+    from vllm_overlay.cli import main
+    from vllm_overlay.series.target import find_target
+
+    root = tmp_path_factory.mktemp("unpatched")
+    installed = find_target(None, "").root
+    shutil.copytree(installed / "vllm", root / "vllm", copy_function=os.symlink)
+    assert main(["revert", "--target", str(root)]) == 0
+    return root
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--schemas", help="JSON Lines of schemas to test in place of the built-in ones"
+    )

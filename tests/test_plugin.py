@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 
@@ -7,9 +6,7 @@ import pytest
 
 from tests.support.engine import DEFAULTS
 from tests.support.mixes import greedy
-from vllm_overlay.cli import main
 from vllm_overlay.errors import OverlayError
-from vllm_overlay.series.target import find_target
 from vllm_overlay.settings import Settings, read_settings
 
 GENERATE = f"""
@@ -22,16 +19,12 @@ print(vllm.__file__, output.outputs[0].token_ids)
 
 
 def test_on_unpatched_vllm_it_runs_as_stock_and_names_the_command(
-    models, stock, tmp_path
+    models, stock, unpatched
 ):
-    shutil.copytree(
-        find_target(None, "").root / "vllm", tmp_path / "vllm", copy_function=os.symlink
-    )
-    assert main(["revert", "--target", str(tmp_path)]) == 0
     command = [sys.executable, "-c", GENERATE, models("dense")]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=unpatched, capture_output=True, text=True)
     expected = stock.run([greedy([5, 6], 8)]).completions[0, 0].token_ids
-    assert f"{tmp_path}/vllm/__init__.py {expected}" in result.stdout, result.stderr
+    assert f"{unpatched}/vllm/__init__.py {expected}" in result.stdout, result.stderr
     assert (result.stdout + result.stderr).count("Run `vllm-overlay apply`") == 1
 
 

@@ -21,20 +21,6 @@ def overlay(models):
         yield engine
 
 
-def test_structured_output_comes_and_goes_among_bursts(overlay, stock):
-    from vllm.sampling_params import StructuredOutputsParams
-
-    digits = StructuredOutputsParams(regex="[0-9]{6}")
-    jobs = [
-        greedy([9, 8], 60, logprobs=1),
-        greedy([7, 7], 10, arrives=2, structured_outputs=digits, ignore_eos=False),
-    ]
-    run = overlay.run(jobs)
-    assert_same(jobs, run, stock.run(jobs))
-    assert re.fullmatch("[0-9]{6}", run.completions[1, 0].text)
-    assert "structured_output" in run.stock_reasons
-
-
 def test_an_unknown_sampling_parameter_takes_vllms_path(overlay, stock):
     jobs = [greedy([9, 8], 30), greedy([7], 4, arrives=2, logprob_token_ids=[5, 6])]
     run = overlay.run(jobs)

@@ -8,6 +8,7 @@ COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from vllm_overlay.grammar import masks
 from vllm_overlay.step import begin, logit_rows, record
 
 WIDE = "step num_rows idx_mapping live_idx_mapping last_sampled_tokens positions"
@@ -16,7 +17,9 @@ WIDE += " slots logit_positions sampled ranks logprob_ids"
 TYPES = dict.fromkeys(WIDE.split(), "*i64") | {"is_padding": "*i1", "logprobs": "*fp32"}
 NO_LOGPROBS = dict.fromkeys(["ranks_ptr", "logprob_ids_ptr", "logprobs_ptr"])
 PLAIN = {"DECODE_LEN": 1, "counts_ptr": None}
+TYPES["logits"] = "*bf16"
 VARIANTS = {
+    "_apply_masks_kernel": [{"UNREACHABLE": -2}],
     "_begin_step_kernel": [
         {"NUM_DRAFTS": 0, "draft_tokens_ptr": None},
         {"NUM_DRAFTS": 3, "max_num_reqs": 1},
@@ -28,7 +31,7 @@ VARIANTS = {
         {"WIDTH": 21, "PADDED_WIDTH": 32, "DECODE_LEN": 4},
     ],
 }
-for module in begin, logit_rows, record:
+for module in begin, logit_rows, record, masks:
     [name] = [name for name in vars(module) if name.endswith("_kernel")]
     kernel = getattr(module, name)
     for variant in VARIANTS[name]:
@@ -54,4 +57,4 @@ def test_every_kernel_compiles_for_hopper(tmp_path):
         [sys.executable, "-c", COMPILE], env=env, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("compiled") == 7
+    assert result.stdout.count("compiled") == 8

@@ -1,8 +1,10 @@
 """A real vLLM engine in a process of its own, driven one engine step at a time."""
 
+import copy
 import gc
 import multiprocessing
 import os
+import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
@@ -168,11 +170,12 @@ def run_jobs(llm, jobs, after_step=None):
         for index, job in enumerate(jobs):
             if job.arrives == step:
                 params = SamplingParams(
-                    **job.params, output_kind=RequestOutputKind.DELTA
+                    **copy.deepcopy(job.params), output_kind=RequestOutputKind.DELTA
                 )
                 is_ids = isinstance(job.prompt, list)
                 prompt = {"prompt_token_ids": job.prompt} if is_ids else job.prompt
                 engine.add_request(str(index), prompt, params)
+                _wait_for_grammars(core)
         if (
             not (core.scheduler.has_requests() or core.batch_queue)
             and step >= last_arrival
@@ -196,6 +199,13 @@ def run_jobs(llm, jobs, after_step=None):
     pool = core.scheduler.kv_cache_manager.block_pool
     leaked = pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
     return Run(completions, prompt_logprobs, read_counts() - before, leaked)
+
+
+def _wait_for_grammars(core):
+    """Otherwise the steps would run out while one compiles."""
+    for request in core.scheduler.requests.values():
+        while (wanted := request.structured_output_request) and not wanted.grammar:
+            time.sleep(0.001)
 
 
 def count_launches(llm, jobs):

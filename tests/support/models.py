@@ -100,7 +100,13 @@ MODELS = {
 }
 
 
+THINK, END_THINK = VOCAB_SIZE - 2, VOCAB_SIZE - 1  # in the tokenizer "thinking"
+
+
 def save_model(name, folder):
+    if name == "thinking":
+        make_tokenizer(THINK, ["<think>", "</think>"]).save_pretrained(folder)
+        return folder
     torch.manual_seed(0)
     MODELS[name]().to(torch.bfloat16).save_pretrained(folder)
     if name == "mimo":  # Qwen2, with an MTP layer that gets its weights later

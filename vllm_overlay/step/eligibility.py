@@ -11,6 +11,7 @@ import msgspec
 from vllm import envs
 from vllm.sampling_params import SamplingParams
 
+from vllm_overlay.grammar.handover import can_hand_over
 from vllm_overlay.step.kinds import (
     NO_LOGPROBS,
     Capabilities,
@@ -53,7 +54,7 @@ _KNOWN_PARAMETERS = {
     *("temperature", "seed", "top_k", "top_p", "min_p", "logprobs"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("logit_bias", "allowed_token_ids", "min_tokens", "_all_stop_token_ids"),
-    *("bad_words", "_bad_words_token_ids"),
+    *("bad_words", "_bad_words_token_ids", "structured_outputs"),
     # Stops
     *("max_tokens", "ignore_eos", "_eos_token_id", "repetition_detection"),
     *("stop_token_ids", "_stop_token_ids_set"),
@@ -189,7 +190,7 @@ def needs_of(request: "Request") -> Needs:
     params = request.sampling_params
     assert params is not None
     if reason := _first_unmet(
-        structured_output=not request.use_structured_output,
+        structured_output=not request.use_structured_output or can_hand_over(request),
         multimodal=not request.mm_features and request.prompt_embeds is None,
         streaming_input=not request.resumable,
         sampling_parameter=all(

@@ -2,12 +2,12 @@
 
 Frozen at capture: the padded numbers of rows and tokens, the kind of sampling,
 `max_model_len` as the longest sequence, and every address. Read at replay: vLLM's
-request state and block tables, the slot table, and the burst's buffers.
+request state and block tables, the slot table, the masks, and the burst's buffers.
 """
 
 import bisect
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 
 from vllm_overlay.draft.graph import DraftGraphs
+from vllm_overlay.grammar.guide import Guide, Guided
+from vllm_overlay.grammar.masks import MaskTable
 from vllm_overlay.graphs.runner import RaggedRunner, Shape, is_ragged, rows_of
 from vllm_overlay.step.begin import begin_step
 from vllm_overlay.step.buffers import BurstBuffers, Rows
@@ -38,13 +40,18 @@ class Staged(NamedTuple):
     rows: Rows
     shape: Shape
 
+    @property
+    def num_steps(self) -> int:
+        return int(self.rows.num_steps.max())
+
 
 class GraphedStep:
-    def __init__(self, runner: RaggedRunner) -> None:
+    def __init__(self, runner: RaggedRunner, guide: Guide) -> None:
         assert runner.cudagraph_manager is not None
         self.runner = runner
         self.manager = runner.cudagraph_manager
         self.slots = SlotTable(runner)
+        self._guide, self.masks = guide, MaskTable(runner)
         self.buffers = BurstBuffers(
             runner.max_num_reqs,
             runner.max_num_tokens,
@@ -105,18 +112,29 @@ class GraphedStep:
         self.buffers.stage(rows)
         self._upload.launch()
 
-    def run(self, staged: Staged, kind: SamplerKind, num_steps: int) -> None:
-        shape, num_rows = staged.shape, len(staged.req_ids)
+    def run(
+        self, staged: Staged, kind: SamplerKind, guided: Guided | None
+    ) -> Iterator[torch.cuda.Event]:
+        """With grammars, this yields before each wait for the step before."""
+        shape, num_rows, guide = staged.shape, len(staged.req_ids), self._guide
         self.gather_block_tables(staged)
         prepare_graph = self.prepare_graph(shape)
         sample_graph = self.sample_graph(kind, num_rows)
         draft_graph = self.drafter and self.drafter.graph(shape, num_rows)
-        for _ in range(num_steps):
+        if not guided:
+            self.masks.clear()
+        for step in range(staged.num_steps):
             prepare_graph.replay()
             self.manager.run_fullgraph(shape)
+            if guided:
+                if guide.readback:
+                    yield guide.readback.arrived
+                self.masks.set(guide.make_masks(guided), guided.rows)
             sample_graph.replay()
             if draft_graph:
                 draft_graph.replay()
+            if guided:
+                guide.read_back(guided, self.buffers.results[step, :num_rows, :, 0])
 
     def gather_block_tables(self, staged: Staged) -> None:
         self.runner.block_tables.gather_block_tables(
@@ -218,6 +236,7 @@ class GraphedStep:
         logits = runner.model_state.compute_sample_logits(hidden_states)
         if runner.masked_token_ids is not None:
             logits.index_fill_(-1, runner.masked_token_ids, float("-inf"))
+        self.masks.apply(rows, logits, layout.input_ids)
         sampled = sample(runner, slots, buffers, kind, layout, logits)
         record_step(buffers, slots, runner.req_states, rows, sampled)
         runner.postprocess_sampled(

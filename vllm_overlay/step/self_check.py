@@ -9,10 +9,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.sampling_params import SamplingParams
 from vllm.utils.math_utils import cdiv
-from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
@@ -97,7 +98,11 @@ def check_sampling(step: GraphedStep, kind: SamplerKind) -> None:
         drafts = logits.argmax(dim=-1).view(num_rows, length)[:, :-1]
 
     with dummy_batch(step, num_rows, kind, drafts=drafts) as (batch, staged):
-        expected, counts, num_rejected = runner.sample(hidden_states, batch, None)
+        # The first row may have only odd tokens, and no more than one draft.
+        odd = np.full((length, cdiv(runner.vocab_size, 32)), ~0x55555555, np.int32)
+        grammar = GrammarOutput(batch.req_ids[:1], odd, [min(length - 1, 1)], [-1])
+        expected, counts, num_rejected = runner.sample(hidden_states, batch, grammar)
+        step.masks.set(grammar, {batch.req_ids[0]: 0})
         step.prepare_graph(staged.shape).replay()
         step.sample_graph(kind, num_rows).replay()
         results = step.buffers.download(num_rows, 1, kind.num_logprobs)

@@ -1,5 +1,6 @@
 """What the scheduler and the workers tell each other about a turn."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ class Turn(SchedulerOutput):
 class TurnOutput(ModelRunnerOutput):
     """`num_verified_tokens_per_req` is of each row's first step. The rest have all."""
 
-    step_lens: list[list[int]] | None  # tokens from each step of each row, with drafts
-    step_seconds: float | None  # the device's time for one step of the burst, if any
-    worker_seconds: float  # the host's time to launch a turn, averaged
+    step_lens: list[list[int]] | None = None  # tokens from each step, with drafts
+    step_seconds: float | None = None  # the device's time for one step of the burst
+    worker_seconds: float | None = None  # the host's time to launch a turn, averaged
+    failed_req_ids: Set[str] = frozenset()  # Their grammars met an error.

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -12,9 +12,10 @@ from vllm.v1.core.sched.utils import check_stop
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
+from vllm_overlay.grammar.handover import Handover, can_hand_over, hand_over
 from vllm_overlay.log import logger
 from vllm_overlay.step.eligibility import (
     Needs,
@@ -45,7 +46,10 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         self._block_unit = math.gcd(*(manager.block_size for manager in managers))
         self._num_groups = len(managers)
         self._decode_len = 1 + self.num_spec_tokens
-        self._acceptance: Acceptance | None = None  # of the turn being settled
+        self._handovers: dict[str, Handover] = {}  # not yet sent
+        # Of the turn being settled
+        self._acceptance: Acceptance | None = None
+        self._failed_req_ids: Set[str] = frozenset()
 
         self._step_seconds = self._worker_seconds = 0.0
         self._engine_time = Average()
@@ -54,17 +58,30 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
     def add_request(self, request: Request) -> None:
         if request.request_id not in self.requests:
             self._needs[request.request_id] = needs_of(request)
+            if can_hand_over(request):
+                in_process = self.parallel_config.distributed_executor_backend == "uni"
+                self._handovers[request.request_id] = hand_over(request, in_process)
         super().add_request(request)
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        is_ready = super()._handle_blocked_waiting_request(request)
+        if is_ready and can_hand_over(request):
+            # Its grammar compiled. From here on it is the workers' to match and mask.
+            request.structured_output_request = None
+        return is_ready
 
     def _free_blocks(self, request: Request) -> None:
         super()._free_blocks(request)
         del self._needs[request.request_id]
+        self._handovers.pop(request.request_id, None)
 
     # Planning
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         mid_prompt = [request.request_id for request in self._inflight_prefills]
         output = super().schedule(throttle_prefills)
+        if self._handovers:
+            output.extension_data, self._handovers = [*self._handovers.values()], {}
         if output.total_num_scheduled_tokens:
             prompt_ids = [new.req_id for new in output.scheduled_new_reqs]
             prompt_ids += [
@@ -238,14 +255,15 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
             )
         if isinstance(output := model_runner_output, TurnOutput):
             self._step_seconds = output.step_seconds or self._step_seconds
-            self._worker_seconds = output.worker_seconds
+            self._worker_seconds = output.worker_seconds or self._worker_seconds
+            self._failed_req_ids = output.failed_req_ids
             if output.step_lens:
                 # vLLM would take all steps for one, so it is told of no drafts.
                 scheduler_output.scheduled_spec_decode_tokens = {}
                 detailed = self.spec_decode_metrics_level == "detailed"
                 self._acceptance = Acceptance(output, self.num_spec_tokens, detailed)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        self._acceptance = None
+        self._acceptance, self._failed_req_ids = None, frozenset()
         self._busy_since = start if self.running else None
         return outputs
 
@@ -270,7 +288,10 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
             request.max_tokens - request.num_output_tokens,
             self.max_model_len - request.num_tokens,
         )
-        if (
+        if request.request_id in self._failed_req_ids:
+            request.status = RequestStatus.FINISHED_ERROR
+            new_token_ids, stopped = [], True
+        elif (
             len(new_token_ids) > num_left
             or params.eos_token_id in new_token_ids
             or not params.stop_token_ids_set.isdisjoint(new_token_ids)

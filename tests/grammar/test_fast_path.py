@@ -1,0 +1,265 @@
+"""Structured requests ride bursts, and get the tokens that the scheduler's masks give."""
+
+import re
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.drafters import drafting_engine
+from tests.support.engine import (
+    Engine,
+    assert_same,
+    core_of,
+    run_jobs,
+    runner_of,
+)
+from tests.support.events import abort_at, preempt_at
+from tests.support.grammars import (
+    SCHEMAS,
+    assert_parses_and_matches,
+    guided,
+    guided_mix,
+)
+from tests.support.mixes import greedy
+from tests.support.models import END_THINK, EOS, THINK
+from vllm_overlay.bench.schemas import read_schemas
+
+PAIRS = {"regex": "([0-4][a-e]){9}"}
+
+
+def shard_as_if_large():
+    from vllm_overlay.grammar import masks, matching
+
+    matching._MIN_SHARD, masks._SPARE_MASKS = 2, 8
+
+
+@pytest.fixture(scope="module")
+def thinking(models):
+    return dict(tokenizer=models("thinking"), reasoning_parser="deepseek_r1")
+
+
+@pytest.fixture(scope="module")
+def oracle(models, thinking):
+    """With a reasoning parser, a prompt's last marker says if a grammar applies yet."""
+    with Engine(models("dense"), overlay="0", **thinking) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module", params=["plain", "drafts"])
+def overlay(request, models, thinking):
+    options = dict(steps=4, before=shard_as_if_large, **thinking)
+    if request.param == "drafts":
+        engine = drafting_engine(models, "draft_model", **options)
+    else:
+        engine = Engine(models("dense"), **options)
+    with engine:
+        engine.has_drafts = request.param == "drafts"
+        yield engine
+
+
+def answering(*jobs):
+    """The same jobs, with their reasoning already over."""
+    for job in jobs:
+        job.prompt = [*job.prompt, END_THINK]
+    return list(jobs)
+
+
+def _held(llm):
+    llm.llm_engine.step()  # The worker hears of finished requests a step late.
+    runner, scheduler = runner_of(llm), core_of(llm).scheduler
+    guide = runner.guide
+    return [guide._matchers, guide._admitted, guide.readback, scheduler._handovers]
+
+
+def check(overlay, oracle, jobs, *event):
+    run = overlay.call(*event[:1], jobs, *event[1:]) if event else overlay.run(jobs)
+    assert_same(jobs, run, oracle.run(jobs))
+    assert not any(overlay.call(_held))
+    return run
+
+
+def test_every_kind_of_constraint(overlay, oracle):
+    run = check(overlay, oracle, answering(*guided_mix(0, overlay.has_drafts)))
+    assert run.stock_reasons == set()
+    assert run.counts["graph"] > 3 * run.counts["turns"]
+    assert sum(c.finish[0] == "stop" for c in run.completions.values()) > 3
+    assert not overlay.has_drafts or 0.02 < run.acceptance < 0.9
+
+
+def test_reasoning_is_free_and_the_answer_is_not(overlay, oracle):
+    jobs = [
+        guided(PAIRS, [5 + i, THINK], logit_bias={END_THINK: 5.0}, max_tokens=50)
+        for i in range(8)
+    ]
+    run = check(overlay, oracle, jobs)
+    assert run.stock_reasons == set()
+    texts = [c.text.partition("</think>") for c in run.completions.values()]
+    assert len({len(reasoning) for reasoning, _, answer in texts if answer}) > 2
+    assert any(re.fullmatch(PAIRS["regex"], answer) for _, _, answer in texts)
+
+
+def test_what_follows_an_ended_grammar_is_free(overlay, oracle):
+    jobs = answering(
+        *(guided({"choice": ["a" * n]}, ignore_eos=True, max_tokens=12) for n in (1, 4))
+    )
+    for completion in check(overlay, oracle, jobs).completions.values():
+        assert EOS in completion.token_ids[:-5]
+
+
+def test_plain_requests_beside_them_keep_their_bursts(overlay, oracle):
+    jobs = [greedy([9, 8], 40), *answering(guided(PAIRS))]
+    alone = overlay.run(jobs[:1]).completions[0, 0].chunks
+    assert check(overlay, oracle, jobs).completions[0, 0].chunks == alone
+
+
+def test_steps_on_vllms_path_come_and_go(overlay, oracle):
+    """xgrammar has no multipleOf, so vLLM gives that schema to another backend."""
+    multiple = {
+        "json": {"type": "integer", "multipleOf": 3, "maximum": 99, "minimum": 9}
+    }
+    jobs = answering(
+        guided({"regex": "([0-4][a-e]){30}"}, max_tokens=70, logprobs=0),
+        guided(multiple, arrives=2),
+        guided(PAIRS, arrives=3, prompt_logprobs=1),
+    )
+    run = check(overlay, oracle, jobs)
+    assert "structured_output" in run.stock_reasons
+    assert int(run.completions[1, 0].text) % 3 == 0
+
+
+@pytest.mark.parametrize("resets_cache", [False, True])
+def test_preemption_with_turns_in_flight(overlay, oracle, resets_cache):
+    jobs = answering(guided(PAIRS), guided({"json": SCHEMAS[2]}))
+    jobs.append(guided(PAIRS, [6, THINK], logit_bias={END_THINK: 7.0}))
+    run = check(overlay, oracle, jobs, preempt_at, 4, resets_cache)
+    assert run.counts["preemptions"] > 0
+
+
+@pytest.mark.parametrize("when", [0, 3])
+def test_an_abort_leaves_nothing_behind(overlay, when):
+    run = overlay.call(abort_at, answering(guided(PAIRS), guided(PAIRS)), when)
+    assert re.fullmatch(PAIRS["regex"], run.completions[1, 0].text)
+    assert not any(overlay.call(_held))
+
+
+def _call_the_worker_at_every_step(llm, jobs):
+    launches, waiting = runner_of(llm).launches._launches, []
+
+    def call(llm, step):
+        waiting.append(len(launches))
+        assert llm.collective_rpc(lambda worker: len(launches)) == [0]
+
+    run = run_jobs(llm, jobs, call)
+    assert any(waiting)
+    return run
+
+
+def test_another_call_to_the_worker_comes_after_the_steps_put_off(overlay, oracle):
+    check(overlay, oracle, answering(guided(PAIRS)), _call_the_worker_at_every_step)
+
+
+def test_a_token_that_the_grammar_rejects_ends_only_its_request(overlay, oracle):
+    """Nothing is both allowed and grammatical, so every logit is masked."""
+    jobs = answering(guided(PAIRS), guided(PAIRS, allowed_token_ids=[300]))
+    run = overlay.run(jobs)
+    failed = run.completions[1, 0]
+    assert (failed.token_ids, failed.finish[0]) == ([], "error")
+    assert run.completions[0, 0].text == oracle.run(jobs).completions[0, 0].text
+
+
+def _break_the_first_matcher(llm, jobs, method):
+    batch = runner_of(llm).guide._matching._batch
+    matchers, works = runner_of(llm).guide._matchers, getattr(batch, method)
+
+    def breaking(xgrammars, *args):
+        for req_id, matcher in list(matchers.items()):
+            is_due = req_id.startswith("0") and len(matcher.output_ids) > 5
+            if is_due and matcher.xgrammar in xgrammars:
+                works(
+                    xgrammars, *args
+                )  # The others have moved on by the time it fails.
+                raise RuntimeError("planted")
+        return works(xgrammars, *args)
+
+    setattr(batch, method, breaking)
+    try:
+        return run_jobs(llm, jobs)
+    finally:
+        delattr(batch, method)
+
+
+@pytest.mark.parametrize(
+    "method", ["batch_accept_token", "batch_fill_next_token_bitmask"]
+)
+def test_an_error_in_a_matcher_ends_only_its_request(overlay, oracle, method):
+    jobs = answering(*(guided(PAIRS, [5 + i]) for i in range(5)))
+    run, expected = (
+        overlay.call(_break_the_first_matcher, jobs, method),
+        oracle.run(jobs),
+    )
+    failed, whole = run.completions.pop((0, 0)), expected.completions.pop((0, 0))
+    assert (failed.finish[0], run.leaked_blocks) == ("error", 0)
+    assert whole.text.startswith(failed.text)
+    for key, completion in run.completions.items():
+        assert completion.text == expected.completions[key].text
+
+
+def _count_work(llm, jobs):
+    from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
+
+    batch, table = (
+        runner_of(llm).guide._matching._batch,
+        runner_of(llm).graphed_step.masks,
+    )
+    accept, accepted = batch.batch_accept_token, []
+    batch.batch_accept_token = lambda *args: (accepted.extend(r := accept(*args)), r)[1]
+    table._known.clear()
+    with patch.object(XgrammarGrammar, "accept_tokens", autospec=True) as as_vllm:
+        run = run_jobs(llm, jobs)
+    del batch.batch_accept_token
+    by_vllm = sum(len(call.args[2]) for call in as_vllm.call_args_list)
+    return run, sum(accepted), by_vllm, len(table._known)
+
+
+def test_a_token_is_matched_once_and_a_mask_uploaded_once(overlay):
+    jobs = answering(*(guided(PAIRS, [5 + i]) for i in range(2)))
+    run, num_matched, by_vllm, num_masks = overlay.call(_count_work, jobs)
+    num_rejected = run.counts["spec:draft_tokens"] - run.counts["spec:accepted_tokens"]
+    assert 0 <= num_matched - run.counts["tokens"] <= num_rejected
+    assert (by_vllm, num_masks) == (0, 3)  # a digit, a letter, and the end
+
+
+def test_schemas(request, overlay, oracle, models):
+    """`--schemas FILE` tests those in the file."""
+    schemas = SCHEMAS
+    if path := request.config.getoption("--schemas"):
+        schemas = read_schemas(Path(path))
+    # A random model ends a string or a list only if it is pushed to.
+    tokenizer = AutoTokenizer.from_pretrained(models("thinking"))
+    closers = dict.fromkeys(tokenizer.convert_tokens_to_ids(list('"]},')), 9.0)
+    params = dict(logit_bias=closers | {EOS: 20.0}, max_tokens=120)
+    jobs = [
+        guided({"json": schema}, [5 + i % 99], seed=i, temperature=heat, **params)
+        for heat in ([0] if overlay.has_drafts else [0, 1])
+        for i, schema in enumerate(schemas)
+    ]
+    run = check(overlay, oracle, answering(*jobs))
+    for (index, _), completion in run.completions.items():
+        assert_parses_and_matches(tokenizer, schemas[index % len(schemas)], completion)
+    num_finished = sum(c.finish[0] == "stop" for c in run.completions.values())
+    print(f"{num_finished} of {len(jobs)} finished; {dict(run.counts)}")
+    assert num_finished > len(jobs) / 2
+
+
+@pytest.mark.ranks(2)
+def test_tensor_parallelism(models, oracle, thinking):
+    """Each rank compiles and matches for itself."""
+    jobs = answering(guided(PAIRS), guided({"json": SCHEMAS[0]}, arrives=2))
+    jobs.append(guided(PAIRS, [6, THINK], logit_bias={END_THINK: 7.0}))
+    options = dict(tensor_parallel_size=2, max_num_seqs=4, steps=3, **thinking)
+    with drafting_engine(models, "ngram", **options) as engine:
+        run = engine.run(jobs)
+    assert_same(jobs, run, oracle.run(jobs))
+    assert run.stock_reasons == set()

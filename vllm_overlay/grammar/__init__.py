@@ -1,0 +1,1 @@
+"""Structured output: xgrammar masks, made in the worker while the GPU runs."""

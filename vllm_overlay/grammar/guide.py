@@ -1,0 +1,159 @@
+"""A worker's grammars. After each step it reads back the tokens, for the next masks."""
+
+import dataclasses
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.gpu.async_utils import async_copy_to_np
+from vllm.v1.worker.gpu.states import RequestState
+
+from vllm_overlay.grammar.matcher import Matcher, Phase
+from vllm_overlay.grammar.matching import Matching
+from vllm_overlay.turn.messages import TurnOutput
+
+_MAX_THREADS = 8
+
+
+class Guided(NamedTuple):
+    """The rows of a batch that have a grammar."""
+
+    matchers: list[Matcher]
+    rows: dict[str, int]  # in the same order
+    slots: list[int]
+
+
+class Readback:
+    """One step's tokens and the drafts after them, on their way to the host."""
+
+    def __init__(
+        self,
+        matching: Matching,
+        guided: Guided,
+        token_ids: torch.Tensor,  # [num_rows, decode_len] or [num_rows, 1], or -1
+        drafts: torch.Tensor,  # [max_num_reqs, num_drafts]
+    ) -> None:
+        self._matching, self._guided = matching, guided
+        self._token_ids = async_copy_to_np(token_ids.contiguous())
+        self._drafts = async_copy_to_np(drafts) if drafts.numel() else None
+        self.arrived = torch.cuda.Event(blocking=True)
+        self.arrived.record()
+        # The next step needs it matched, and so may an output, in another thread.
+        self._lock, self._is_matched = threading.Lock(), False
+
+    def match(self) -> None:
+        with self._lock:
+            if not self._is_matched:
+                self.arrived.synchronize()
+                self._match()
+                self._is_matched = True
+
+    def _match(self) -> None:
+        matchers, rows, slots = self._guided
+        token_ids = self._token_ids[list(rows.values())]
+        new_ids = token_ids.tolist()
+        for index in np.flatnonzero(token_ids[:, -1] < 0).tolist():
+            del new_ids[index][new_ids[index].index(-1) :]
+        for matcher, ids in zip(matchers, new_ids):
+            matcher.new_ids = ids
+        self._matching.advance(matchers)
+        if self._drafts is not None:
+            for matcher, drafts in zip(matchers, self._drafts[slots].tolist()):
+                if matcher.new_ids:  # Otherwise it keeps the drafts that it has.
+                    matcher.drafts = drafts
+
+    def failed_req_ids(self) -> set[str]:
+        self.match()
+        return {m.req_id for m in self._guided.matchers if m.phase is Phase.FAILED}
+
+
+@dataclasses.dataclass(frozen=True)
+class MatchedOutput(AsyncModelRunnerOutput):
+    """No token leaves the worker before its matcher has accepted it."""
+
+    output: AsyncModelRunnerOutput
+    readback: Readback
+
+    def get_kv_connector_output(self) -> None:
+        return None
+
+    def get_output(self) -> ModelRunnerOutput:
+        output = self.output.get_output()
+        if failed := self.readback.failed_req_ids():
+            names = (field.name for field in dataclasses.fields(output))
+            fields = {name: getattr(output, name) for name in names}
+            fields["failed_req_ids"] = failed
+            return TurnOutput(**fields)
+        return output
+
+
+class Guide:
+    def __init__(self, config: VllmConfig, states: RequestState) -> None:
+        self._states = states
+        self._manager = StructuredOutputManager(config)
+        self._compiler = ThreadPoolExecutor(1, "overlay-grammar-init")
+        num_cpus = len(os.sched_getaffinity(0)) // config.parallel_config.world_size
+        self._matching = Matching(self._manager, min(max(num_cpus, 1), _MAX_THREADS))
+        self._matchers: dict[str, Matcher] = {}
+        self._admitted: list[tuple[Matcher, NewRequestData]] = []
+        self.readback: Readback | None = None  # of the last step with a grammar
+
+    def shutdown(self) -> None:
+        self._compiler.shutdown(cancel_futures=True)
+        self._matching.shutdown()
+        self._manager.clear_backend()
+
+    def update_requests(self, output: SchedulerOutput) -> None:
+        for req_id in output.finished_req_ids:
+            self._matchers.pop(req_id, None)
+        for handover in output.extension_data or ():
+            matcher = Matcher(handover, self._manager, self._compiler)
+            self._matchers[handover.req_id] = matcher
+        for new in output.scheduled_new_reqs:
+            if new.req_id in self._matchers:
+                self._admitted.append((self._matchers[new.req_id], new))
+        if not self._matchers:
+            self.readback = None
+
+    def select(self, req_ids: list[str]) -> Guided | None:
+        if not (matchers := self._matchers):
+            return None
+        rows = {id_: row for row, id_ in enumerate(req_ids) if id_ in matchers}
+        slots = [self._states.req_id_to_index[req_id] for req_id in rows]
+        return Guided([matchers[id_] for id_ in rows], rows, slots) if rows else None
+
+    def make_masks(self, guided: Guided) -> GrammarOutput:
+        """This waits for the tokens of the step before."""
+        if self.readback is not None:
+            self.readback.match()
+        while self._admitted:
+            Matcher.admit(*self._admitted.pop())
+        return self._matching.fill(guided.matchers)
+
+    def read_back(self, guided: Guided, token_ids: torch.Tensor) -> None:
+        """Call this after each step that took masks, once it has drafted."""
+        drafts = self._states.draft_tokens
+        self.readback = Readback(self._matching, guided, token_ids, drafts)
+
+    def matched(self, output: AsyncModelRunnerOutput) -> MatchedOutput:
+        assert self.readback is not None
+        return MatchedOutput(output, self.readback)
+
+
+def joined(ours: GrammarOutput, other: GrammarOutput | None) -> GrammarOutput | None:
+    """With the scheduler's masks, for the requests that it keeps."""
+    if other is None or not ours.structured_output_request_ids:
+        return ours if ours.structured_output_request_ids else other
+    return GrammarOutput(
+        ours.structured_output_request_ids + other.structured_output_request_ids,
+        np.concatenate([ours.grammar_bitmask, other.grammar_bitmask]),
+        [*(ours.num_acceptable_drafts or ()), *(other.num_acceptable_drafts or ())],
+        [*(ours.invalid_draft_ids or ()), *(other.invalid_draft_ids or ())],
+    )
