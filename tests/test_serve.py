@@ -5,12 +5,15 @@ import re
 import time
 import urllib.request
 
+import jsonschema
 import pytest
 import torch
 import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.engine import Job, count_samples
+from tests.support.grammars import SCHEMAS
+from tests.support.models import make_tokenizer
 from vllm_overlay.bench.server import serve
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -182,3 +185,27 @@ def test_a_disconnect_frees_the_request(server):
             return
         time.sleep(0.1)
     pytest.fail("the request still holds its blocks")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_forced_tool_call_keeps_to_its_schema_in_bursts(server, stream):
+    function = {"name": "paint", "parameters": SCHEMAS[2]}
+    body = dict(
+        messages=[{"role": "user", "content": "go"}],
+        tools=[{"type": "function", "function": function}],
+        tool_choice={"type": "function", "function": {"name": "paint"}},
+        # A random model would write whitespace for ever.
+        logit_bias=dict.fromkeys(make_tokenizer().encode("\t \n\r  "), -100),
+        temperature=0,
+    )
+    before = counts(server)
+    if stream:
+        chunks = events(server, "/v1/chat/completions", **body)
+        parts = [chunk["choices"][0]["delta"] for chunk in chunks]
+    else:
+        parts = [post(server, "/v1/chat/completions", **body)["choices"][0]["message"]]
+    calls = [call["function"] for part in parts for call in part.get("tool_calls", ())]
+    arguments = json.loads("".join(call.get("arguments") or "" for call in calls))
+    jsonschema.validate(arguments, SCHEMAS[2])
+    found = counts(server) - before
+    assert found["graph"] > 3 * found["turns"]

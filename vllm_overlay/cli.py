@@ -101,7 +101,14 @@ def bench(args: argparse.Namespace) -> int:
 
     if why := why_unpatched():
         raise OverlayError(f"Cannot measure the overlay: {why}")
-    run_benchmark(args.model, args.serve_flags, args.workloads, args.repeats, args.json)
+    run_benchmark(
+        args.model,
+        args.serve_flags,
+        args.workloads,
+        args.repeats,
+        args.json,
+        args.schemas,
+    )
     return 0
 
 
@@ -152,6 +159,12 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     command.add_argument("--repeats", type=int, metavar="N", help="timed runs of each")
     command.add_argument("--json", type=Path, metavar="FILE", help="save the results")
+    command.add_argument(
+        "--schemas",
+        type=Path,
+        metavar="FILE",
+        help="JSON schemas, one a line, for the json requests to take in turn",
+    )
     return parser
 
 

@@ -10,6 +10,7 @@ from vllm_overlay.bench.run import (
     _with_dotted_compilation_config,
     _without_secrets,
 )
+from vllm_overlay.bench.schemas import read_schemas
 from vllm_overlay.bench.workloads import Workload
 from vllm_overlay.cli import main
 
@@ -39,7 +40,7 @@ def bench(models, tmp_path, workloads):
 def test_a_decode_step_takes_at_most_five_launches_and_no_wait(
     models, tmp_path, capsys
 ):
-    servers = bench(models, tmp_path, "greedy:6,chat:2")
+    servers = bench(models, tmp_path, "greedy:6,chat:2,json:2")
     for workload in "greedy:6", "chat:2":
         stock, overlay = (
             server["workloads"][workload]["counts"] for server in servers.values()
@@ -50,6 +51,9 @@ def test_a_decode_step_takes_at_most_five_launches_and_no_wait(
         assert stock["launches"] > 15 * stock["steps"]
     table = capsys.readouterr().out
     assert "launches/step" in table
+    assert "json:2: a step waits" in table
+    guided = servers["overlay"]["workloads"]["json:2"]["counts"]
+    assert guided["launches"] > 4 * guided["steps"] > 12 * guided["turns"]
     assert "tokens/s" not in table
 
 
@@ -101,6 +105,33 @@ def test_agent_requests_share_only_their_prefix():
     assert first == Workload.parse("agent:2").requests(0)
 
 
+def test_each_json_request_takes_the_next_schema(tmp_path):
+    path = tmp_path / "schemas.jsonl"
+    lines = ["# mine", '{"type": "null"}', "", '{"name": "n", "schema": {"const": 1}} ']
+    path.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    schemas = tuple(map(json.dumps, read_schemas(path)))
+    bodies = Workload("json", 3, schemas).requests(0)
+    assert [json.loads(body["structured_outputs"]["json"]) for body in bodies] == [
+        {"type": "null"},
+        {"const": 1},
+        {"type": "null"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{}\n{", ":2 is not JSON"),
+        ("[1]", ":1 must hold a schema"),
+        ("\n", "no schemas"),
+    ],
+)
+def test_a_bad_file_of_schemas_is_named(tmp_path, capsys, text, message):
+    (path := tmp_path / "schemas.jsonl").write_text(text)
+    assert main(["bench", "no-model", "--workloads=json:1", f"--schemas={path}"]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_overlapping_kernels_count_once():
     assert covered_length([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7
 
@@ -134,6 +165,7 @@ def test_a_token_is_not_saved():
         (["--workloads", "greedy"], "Write NAME:N"),
         (["--workloads", "fast:3"], "greedy, chat, agent, json"),
         (["--repeats", "0"], "at least 1"),
+        (["--workloads=chat:1", "--schemas=file"], "needs a json workload"),
         (["--port=80"], "leave out --port"),
         (["--json", "/no/such/folder/results.json"], "folder that exists"),
     ],

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.drafters import drafting_engine
 from tests.support.engine import Engine, core_of, run_jobs
 from tests.support.grammars import guided
 from tests.support.mixes import greedy
@@ -25,6 +26,15 @@ def texts_when(llm, case):
     """Digits, after prompts from which the drafter guesses digits and then letters."""
     if case == "drafts_differ":  # The host is left with placeholders.
         core_of(llm).model_executor.take_draft_token_ids = lambda *args, **kwargs: None
+    if case == "no_limits":  # as from a scheduler that knows nothing of them
+        scheduler = core_of(llm).scheduler
+        masks = scheduler.get_grammar_bitmask
+        scheduler.get_grammar_bitmask = lambda output: (
+            (found := masks(output))
+            and (
+                type(found)(found.structured_output_request_ids, found.grammar_bitmask)
+            )
+        )
     ids = llm.get_tokenizer().convert_tokens_to_ids
     jobs = [
         guided(
@@ -61,6 +71,7 @@ def test_vllm_as_it_ships_fails_open(models, unpatched, case):
         ("drafts_differ", dict(overlay="0", enforce_eager=True)),
         ("synthetic", dict(overlay="0", enforce_eager=True)),
         ("synthetic", dict(overlay="0", enforce_eager=True, async_scheduling=False)),
+        ("no_limits", dict(overlay="0", enforce_eager=True)),
         ("synthetic", dict(steps=3)),
         (
             "synthetic",
@@ -79,10 +90,18 @@ def test_vllm_as_it_ships_fails_open(models, unpatched, case):
     ids=str,
 )
 def test_patched_it_fails_closed(models, case, options):
-    with Engine(
-        models("dense"), speculative_config=FAIL_OPEN[case], **options
-    ) as engine:
+    config = FAIL_OPEN.get(case, NGRAM | SYNTHETIC)
+    with Engine(models("dense"), speculative_config=config, **options) as engine:
         texts = engine.call(texts_when, case)
+    assert [bool(re.fullmatch(DIGITS, text)) for text in texts] == [True, True]
+
+
+def test_adaptive_verification_fails_closed(models):
+    """There the device gives each request its own number of drafts."""
+    speculation = SYNTHETIC | {"enable_adaptive_verification": True}
+    with drafting_engine(models, "eagle3", speculation, max_num_seqs=2) as engine:
+        texts = engine.call(texts_when, "synthetic")
+        assert "adaptive_verification" in engine.run([greedy([5], 9)]).stock_reasons
     assert [bool(re.fullmatch(DIGITS, text)) for text in texts] == [True, True]
 
 

@@ -1,4 +1,4 @@
-"""Structured requests ride bursts, and get the tokens that the scheduler's masks give."""
+"""Structured requests ride bursts, and get stock's tokens."""
 
 import re
 from pathlib import Path
@@ -11,6 +11,7 @@ from tests.support.drafters import drafting_engine
 from tests.support.engine import (
     Engine,
     assert_same,
+    assert_same_output,
     core_of,
     run_jobs,
     runner_of,
@@ -170,29 +171,19 @@ def test_a_token_that_the_grammar_rejects_ends_only_its_request(overlay, oracle)
 
 
 def _break_the_first_matcher(llm, jobs, method):
-    batch = runner_of(llm).guide._matching._batch
-    matchers, works = runner_of(llm).guide._matchers, getattr(batch, method)
+    matching = runner_of(llm).guide._matching
+    works = getattr(matching, method)
 
-    def breaking(xgrammars, *args):
-        for req_id, matcher in list(matchers.items()):
-            is_due = req_id.startswith("0") and len(matcher.output_ids) > 5
-            if is_due and matcher.xgrammar in xgrammars:
-                works(
-                    xgrammars, *args
-                )  # The others have moved on by the time it fails.
-                raise RuntimeError("planted")
-        return works(xgrammars, *args)
+    def breaking(matchers):
+        works(matchers)  # The others have moved on by the time that it fails.
+        if any(m.req_id.startswith("0") and len(m.output_ids) > 5 for m in matchers):
+            raise RuntimeError("planted")
 
-    setattr(batch, method, breaking)
-    try:
+    with patch.object(matching, method, breaking):
         return run_jobs(llm, jobs)
-    finally:
-        delattr(batch, method)
 
 
-@pytest.mark.parametrize(
-    "method", ["batch_accept_token", "batch_fill_next_token_bitmask"]
-)
+@pytest.mark.parametrize("method", ["_advance_constrained", "_fill_constrained"])
 def test_an_error_in_a_matcher_ends_only_its_request(overlay, oracle, method):
     jobs = answering(*(guided(PAIRS, [5 + i]) for i in range(5)))
     run, expected = (
@@ -209,18 +200,16 @@ def test_an_error_in_a_matcher_ends_only_its_request(overlay, oracle, method):
 def _count_work(llm, jobs):
     from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
-    batch, table = (
-        runner_of(llm).guide._matching._batch,
-        runner_of(llm).graphed_step.masks,
-    )
-    accept, accepted = batch.batch_accept_token, []
-    batch.batch_accept_token = lambda *args: (accepted.extend(r := accept(*args)), r)[1]
-    table._known.clear()
-    with patch.object(XgrammarGrammar, "accept_tokens", autospec=True) as as_vllm:
+    runner = runner_of(llm)
+    matching, known = runner.guide._matching, runner.graphed_step.masks._known
+    known.clear()
+    with (
+        patch.object(matching, "_accept", wraps=matching._accept) as ours,
+        patch.object(XgrammarGrammar, "accept_tokens") as vllms,
+    ):
         run = run_jobs(llm, jobs)
-    del batch.batch_accept_token
-    by_vllm = sum(len(call.args[2]) for call in as_vllm.call_args_list)
-    return run, sum(accepted), by_vllm, len(table._known)
+    calls = ours.call_args_list, vllms.call_args_list
+    return run, *(sum(len(call.args[-1]) for call in c) for c in calls), len(known)
 
 
 def test_a_token_is_matched_once_and_a_mask_uploaded_once(overlay):
@@ -229,6 +218,31 @@ def test_a_token_is_matched_once_and_a_mask_uploaded_once(overlay):
     num_rejected = run.counts["spec:draft_tokens"] - run.counts["spec:accepted_tokens"]
     assert 0 <= num_matched - run.counts["tokens"] <= num_rejected
     assert (by_vllm, num_masks) == (0, 3)  # a digit, a letter, and the end
+
+
+def _run_unlimited(llm, jobs):
+    with patch("vllm.v1.worker.gpu.model_runner.limit_drafts", lambda batch, *_: batch):
+        return run_jobs(llm, jobs)
+
+
+def test_probabilistic_drafts_that_the_grammar_forbids_bias_nothing(models):
+    """Rejection sampling alone is exact here, so the limits must change no token."""
+    drafts = {"draft_sample_method": "probabilistic", "model": models("dense")}
+    params = dict(temperature=2, max_tokens=12, presence_penalty=0.5)
+    jobs = [
+        guided({"regex": "[a-z]{99}"}, [5 + i, 6], seed=i, **params) for i in range(6)
+    ]
+    options = dict(speculation=drafts, max_num_seqs=6)
+    with drafting_engine(models, "draft_model", steps=3, **options) as engine:
+        run = engine.run(jobs)
+    with drafting_engine(
+        models, "draft_model", overlay="0", enforce_eager=True, **options
+    ) as engine:
+        patched, as_shipped = engine.run(jobs), engine.call(_run_unlimited, jobs)
+    assert_same(jobs, run, as_shipped)
+    assert_same_output(jobs, patched, as_shipped)
+    assert run.draft_counts == patched.draft_counts == as_shipped.draft_counts
+    assert 0.05 < run.acceptance < 0.9
 
 
 def test_schemas(request, overlay, oracle, models):

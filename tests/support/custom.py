@@ -12,7 +12,8 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 
 class Worker(PlatformWorker):
-    pass
+    def take_draft_token_ids(self):
+        return super().take_draft_token_ids()
 
 
 class Scheduler(AsyncScheduler):

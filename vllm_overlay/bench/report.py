@@ -14,6 +14,12 @@ _CLIENT_LIMIT = 0.8  # Past this share of a core, the client may be what was mea
 def print_report(results: dict[str, Any]) -> None:
     on_host = results["device"] == "host"
     table, notes = (_host_table if on_host else _gpu_table)(results["servers"])
+    for workload, seconds in results.get("grammar_wait", {}).items():
+        stock, overlay = (statistics.mean(seconds[key]) for key in ("stock", "overlay"))
+        notes.append(
+            f"{workload}: a step waits {1000 * overlay:.2f} ms for grammar work, "
+            f"{overlay / stock:.2f}x stock's {1000 * stock:.2f} ms."
+        )
     console = Console(markup=False, highlight=False, emoji=False, width=140)
     console.print(
         f"{results['model']} on {results['device']}, vLLM {results['versions']['vllm']}"

@@ -12,7 +12,9 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from vllm_overlay.bench.client import Client
+from vllm_overlay.bench.grammar_wait import measure_grammar_wait
 from vllm_overlay.bench.report import print_report
+from vllm_overlay.bench.schemas import read_schemas
 from vllm_overlay.bench.server import Server, serve
 from vllm_overlay.bench.workloads import Workload
 from vllm_overlay.errors import OverlayError
@@ -60,11 +62,17 @@ def run_benchmark(
     workload_names: str | None,
     repeats: int | None,
     json_path: Path | None,
+    schemas_path: Path | None,
 ) -> None:
     settings = read_settings()
     on_host = settings.on_host
     names = workload_names or (HOST_WORKLOADS if on_host else GPU_WORKLOADS)
     workloads = list(dict.fromkeys(map(Workload.parse, names.split(","))))
+    if schemas_path:
+        if not any(workload.has_grammar for workload in workloads):
+            raise OverlayError("--schemas needs a json workload, such as json:64.")
+        schemas = tuple(map(json.dumps, read_schemas(schemas_path)))
+        workloads = [workload._replace(schemas=schemas) for workload in workloads]
     if repeats is None:
         repeats = 1 if on_host else 3
     _check_options(flags, repeats, json_path)
@@ -78,6 +86,7 @@ def run_benchmark(
         "versions": {
             n: importlib.metadata.version(n) for n in ("vllm", "vllm-overlay")
         },
+        "schemas": schemas_path and schemas_path.name,
         "servers": {},
     }
     common = ["--max-num-seqs=256", "--disable-uvicorn-access-log"]
@@ -90,6 +99,14 @@ def run_benchmark(
         Client() as client,
         Progress(*columns, console=Console(stderr=True)) as progress,
     ):
+        if on_host:  # In another process, since it imports vLLM's runner.
+            results["grammar_wait"] = {
+                str(w): client.submit(
+                    measure_grammar_wait, model, w.requests(0)
+                ).result()
+                for w in workloads
+                if w.has_grammar
+            }
         task = progress.add_task("", total=len(contenders) * (len(workloads) + 1))
         for name, own_flags, env in contenders:
             progress.update(task, description=f"{name}: starting")

@@ -54,9 +54,14 @@ SHAPES = {
 class Workload(NamedTuple):
     name: str
     concurrency: int
+    schemas: tuple[str, ...] = ()  # as JSON, in place of the built-in one
 
     def __str__(self) -> str:
         return f"{self.name}:{self.concurrency}"
+
+    @property
+    def has_grammar(self) -> bool:
+        return "structured_outputs" in SHAPES[self.name].sampling
 
     @classmethod
     def parse(cls, text: str) -> "Workload":
@@ -73,7 +78,7 @@ class Workload(NamedTuple):
         shape, rng = SHAPES[self.name], random.Random(f"{self} {seed}")
         shared = random.Random(0).choices(_TOKEN_IDS, k=shape.shared_tokens)
         bodies = []
-        for _ in range(shape.rounds * self.concurrency):
+        for index in range(shape.rounds * self.concurrency):
             prompt = rng.choices(_TOKEN_IDS, k=rng.randint(*shape.prompt_tokens))
             length = rng.randint(*shape.output_tokens)
             body = {
@@ -83,5 +88,9 @@ class Workload(NamedTuple):
                 "stream": True,
                 "stream_options": {"include_usage": True},
             }
-            bodies.append(body | shape.sampling)
+            body |= shape.sampling
+            if self.schemas and self.has_grammar:
+                schema = self.schemas[index % len(self.schemas)]
+                body["structured_outputs"] = {"json": schema}
+            bodies.append(body)
         return bodies

@@ -8,11 +8,11 @@ import secrets
 
 import numpy as np
 import torch
-import xxhash
+from vllm.config import VllmConfig
 from vllm.triton_utils import tl, triton
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import GrammarOutput
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from xxhash import xxh3_128_digest
 
 _BLOCK_SIZE = 8192
 _SPARE_MASKS = 1024  # beyond those that one step could need
@@ -47,22 +47,23 @@ def _apply_masks_kernel(
 
 
 class MaskTable:
-    def __init__(self, runner: GPUModelRunner) -> None:
-        self._shape = runner.max_num_reqs, runner.decode_query_len
-        new = functools.partial(torch.full, dtype=torch.int32, device=runner.device)
+    def __init__(self, config: VllmConfig, device: torch.device) -> None:
+        self._shape = (
+            config.scheduler_config.max_num_seqs,
+            config.uniform_decode_query_len,
+        )
+        new = functools.partial(torch.full, dtype=torch.int32, device=device)
         self._mask_ids = new(self._shape, _NO_MASK)
-        num_masks = self._mask_ids.numel() + _SPARE_MASKS
-        self._masks = new((num_masks, triton.cdiv(runner.vocab_size, 32)), 0)
+        num_words = triton.cdiv(config.model_config.get_vocab_size(), 32)
+        self._masks = new((self._mask_ids.numel() + _SPARE_MASKS, num_words), 0)
         self._known: dict[bytes, int] = {}  # digest -> index in `_masks`
         # A secret seed, so that no client can aim a grammar at another's digest.
-        self._digest = functools.partial(
-            xxhash.xxh3_128_digest, seed=secrets.randbits(64)
-        )
+        self._seed = secrets.randbits(64)
         self._is_set = False
         # An invalid draft stays, for its mask to reject: see vLLM's `limit_drafts`.
-        verifier = runner.rejection_sampler
-        self._verifies_invalid = bool(
-            verifier and verifier.synthetic_conditional_rates is None
+        drafting = config.speculative_config
+        self._verifies_invalid = (
+            drafting is not None and drafting.rejection_sample_method != "synthetic"
         )
 
     def clear(self) -> None:
@@ -88,7 +89,7 @@ class MaskTable:
 
     def _upload(self, bitmask: np.ndarray, is_used: np.ndarray) -> list[int]:
         used = np.flatnonzero(is_used).tolist()
-        digests = list(map(self._digest, map(bitmask.__getitem__, used)))
+        digests = [xxh3_128_digest(bitmask[row], self._seed) for row in used]
         if len(self._known) + len(used) > len(self._masks):
             self._known.clear()  # Steps that use them are earlier in the stream.
         known, start = self._known, len(self._known)

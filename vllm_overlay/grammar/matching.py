@@ -16,6 +16,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm_overlay.grammar.matcher import Matcher, Phase
 
 Work = Callable[[list[Matcher]], None]
+Token = tuple[Matcher, int]
 
 _MIN_SHARD = 32  # Fewer rows take less time than waking a thread does.
 _ALL_ALLOWED = -1
@@ -76,10 +77,10 @@ class Matching:
                 for matcher, token_ids in zip(matchers, left)
                 if index < len(token_ids) and matcher.phase is Phase.CONSTRAINED
             ]
-            for (matcher, token_id), is_valid in zip(rows, self._accept(rows)):
-                if not is_valid:
-                    matcher.fail(f"it does not accept {token_id}")
-                elif token_id in matcher.stop_ids:
+            for matcher, token_id in self._accept(rows):
+                matcher.fail(f"it does not accept {token_id}")
+            for matcher, token_id in rows:
+                if token_id in matcher.stop_ids and matcher.phase is Phase.CONSTRAINED:
                     matcher.phase = Phase.ENDED
 
     def _advance_reasoning(self, matchers: list[Matcher]) -> None:
@@ -89,25 +90,36 @@ class Matching:
     def _fill_constrained(self, matchers: list[Matcher]) -> None:
         for matcher in matchers:
             matcher.num_acceptable, matcher.invalid_draft = 0, -1
-        index = 0
-        while matchers:
+        for index in range(self._decode_len):
             self._batch.batch_fill_next_token_bitmask(
                 [matcher.xgrammar for matcher in matchers],
                 self._bitmask,
                 [matcher.first_mask + index for matcher in matchers],
             )
-            rows = [(m, m.drafts[index]) for m in matchers if index < len(m.drafts)]
-            index, matchers = index + 1, []
-            for (matcher, draft), is_valid in zip(rows, self._accept(rows)):
-                if not is_valid:
-                    matcher.invalid_draft = draft
-                    continue
-                matcher.num_acceptable = matcher.num_ahead = index
-                if draft in matcher.stop_ids:  # What follows the grammar is free.
-                    self._masks_of(matcher)[index:] = _ALL_ALLOWED
-                    matcher.num_acceptable = len(matcher.drafts)
+            if not (matchers := self._take_drafts(matchers, index)):
+                break
+
+    def _take_drafts(self, matchers: list[Matcher], index: int) -> list[Matcher]:
+        """Advance each by one draft. Returns those that need more masks."""
+        valid, going_on = [], []
+        for matcher in matchers:
+            if index < len(matcher.drafts):
+                word, bit = divmod(draft := matcher.drafts[index], 32)
+                if self._bitmask_np.item(matcher.first_mask + index, word) >> bit & 1:
+                    valid.append((matcher, draft))
                 else:
-                    matchers.append(matcher)
+                    matcher.invalid_draft = draft
+        refused = dict(self._accept(valid))
+        for matcher, draft in valid:
+            if matcher in refused:
+                continue
+            matcher.num_acceptable = matcher.num_ahead = index + 1
+            if draft in matcher.stop_ids:  # What follows the grammar is free.
+                self._masks_of(matcher)[index + 1 :] = _ALL_ALLOWED
+                matcher.num_acceptable = len(matcher.drafts)
+            else:
+                going_on.append(matcher)
+        return going_on
 
     def _fill_reasoning(self, matchers: list[Matcher]) -> None:
         grammar = self._manager.grammar_output(
@@ -124,11 +136,17 @@ class Matching:
             self._masks_of(matcher)[:] = masks
             matcher.num_acceptable, matcher.invalid_draft = limits
 
-    def _accept(self, rows: list[tuple[Matcher, int]]) -> list[bool]:
-        return self._batch.batch_accept_token(
-            [matcher.xgrammar for matcher, _ in rows],
+    def _accept(self, rows: list[Token]) -> list[Token]:
+        """Returns those that were refused."""
+        # The public method takes the GIL anew for each result, and so stalls threads.
+        results = xgr.base._core.BatchGrammarMatcher.batch_accept_token(
+            [matcher.xgrammar._handle for matcher, _ in rows],
             [token_id for _, token_id in rows],
+            False,
         )
+        if 0 not in results:
+            return []
+        return [row for row, is_accepted in zip(rows, results) if not is_accepted]
 
     def _masks_of(self, matcher: Matcher) -> np.ndarray:  # [decode_len, num_words]
         return self._bitmask_np[matcher.first_mask :][: self._decode_len]

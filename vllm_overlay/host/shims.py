@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -16,6 +17,7 @@ from vllm_overlay.host.recorder import Node
 def install() -> None:
     _install_device()
     _install_transfers()
+    _install_collectives()
     interpreter.install()
 
 
@@ -105,6 +107,19 @@ def _install_transfers() -> None:
         pin_memory=lambda self: mark_host(self.clone()),
         record_stream=nothing,
     )
+
+
+def _install_collectives() -> None:
+    """Pipeline stages call these directly. A peer waits, so none is held back."""
+
+    def at_once(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        streams.current_stream().run_pending()
+        with streams.running_on_device():
+            return collective(*args, **kwargs)
+
+    for name in "broadcast", "all_gather_object":
+        collective = getattr(torch.distributed, name)
+        setattr(torch.distributed, name, functools.partial(at_once, collective))
 
 
 def _deliver_later(snapshot: torch.Tensor) -> torch.Tensor:

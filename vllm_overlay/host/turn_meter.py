@@ -36,7 +36,7 @@ class TurnMeter:
         self._turns: list[_DecodeTurn] = []
         self._current: _DecodeTurn | None = None
         self._turn_start = 0.0
-        self._has_prompts = self._is_overlay_turn = False
+        self._has_prompts = self._is_overlay_turn = self._is_launching = False
         self._mixed_launches: list[int] = []  # of each step that admitted requests
 
     def begin_turn(self, output: SchedulerOutput) -> None:
@@ -68,9 +68,14 @@ class TurnMeter:
 
     @contextlib.contextmanager
     def launching(self) -> Iterator[None]:
+        if self._is_launching:
+            yield
+            return
+        self._is_launching = True
         launches, waits = METER.launches, METER.waits
         with meter.counting() if self._counts_operations else contextlib.nullcontext():
             yield
+        self._is_launching = False
         if self._has_prompts:
             self._mixed_launches[-1] += METER.launches - launches
             # The overlay launches such a step in one call, and its burst in the next.

@@ -81,6 +81,9 @@ class HostWorker(gpu_worker.Worker):
         self._turn_meter = TurnMeter(
             mode == "count", self.parallel_config.world_size == 1
         )
+        if queue := getattr(self.model_runner, "launches", None):
+            # Steps with a grammar are launched while their output is awaited.
+            shims.replace(queue, advance=self._turn_meter.launching()(queue.advance))
         if mode == "time":
             # The one large piece of device work that stock runs eagerly.
             state = self.model_runner.model_state
@@ -90,5 +93,7 @@ class HostWorker(gpu_worker.Worker):
     def stop_meter(self) -> dict[str, float]:
         assert self._turn_meter is not None
         vars(self.model_runner.model_state).pop("compute_sample_logits", None)
+        if queue := getattr(self.model_runner, "launches", None):
+            del queue.advance
         totals, self._turn_meter = self._turn_meter.totals(), None
         return totals

@@ -51,7 +51,7 @@ class GraphedStep:
         self.runner = runner
         self.manager = runner.cudagraph_manager
         self.slots = SlotTable(runner)
-        self._guide, self.masks = guide, MaskTable(runner)
+        self._guide, self.masks = guide, MaskTable(runner.vllm_config, runner.device)
         self.buffers = BurstBuffers(
             runner.max_num_reqs,
             runner.max_num_tokens,

@@ -1,0 +1,108 @@
+"""Times the grammar work between one step's tokens and the next step's masks.
+
+The interpreter is too slow to sample from a real vocabulary, so no model runs. Both
+sides get the same tokens, each drawn at random from those that its mask allows.
+"""
+
+import time
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from vllm_overlay.bench.workloads import Body
+from vllm_overlay.errors import OverlayError
+
+_NUM_STEPS = 80
+
+
+def measure_grammar_wait(model: str, bodies: list[Body]) -> dict[str, list[float]]:
+    """Seconds for each step, in stock and in the overlay. For the host platform."""
+    import vllm_overlay.host.worker  # noqa: F401  It installs the emulated device.
+
+    # isort: split
+    from vllm import EngineArgs
+    from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+    from vllm.v1.structured_output import StructuredOutputManager
+    from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
+
+    from vllm_overlay.grammar.guide import Guide
+    from vllm_overlay.grammar.handover import hand_over
+    from vllm_overlay.grammar.masks import MaskTable
+
+    config = EngineArgs(model, max_num_seqs=len(bodies)).create_engine_config()
+    vocab_size, device = config.model_config.get_vocab_size(), torch.device("cpu")
+    manager = StructuredOutputManager(config)
+    requests = _requests(bodies, manager)
+    req_ids = list(requests)
+    rows = {req_id: row for row, req_id in enumerate(req_ids)}
+
+    worker = StructuredOutputsWorker(vocab_size, mask_stride=1)
+    batch: Any = SimpleNamespace(req_ids=req_ids, cu_num_logits=torch.zeros(1))
+    no_logits = torch.empty(
+        len(rows), 0
+    )  # So the kernel, which is device work, is empty.
+
+    states: Any = SimpleNamespace(req_id_to_index=rows, draft_tokens=no_logits)
+    guide, table = Guide(config, states), MaskTable(config, device)
+    admission = SchedulerOutput.make_empty()
+    admission.extension_data = [
+        hand_over(r, in_process=False) for r in requests.values()
+    ]
+    admission.scheduled_new_reqs = [
+        NewRequestData.from_request(request, (), list(request.all_token_ids))
+        for request in requests.values()
+    ]
+    guide.update_requests(admission)
+    guided = guide.select(req_ids)
+    assert guided is not None
+
+    rng, seconds = np.random.default_rng(0), []
+    sampled: list[list[int]] = []
+    for _ in range(1 + _NUM_STEPS):
+        start = time.perf_counter()
+        for request, token_ids in zip(requests.values(), sampled):
+            manager.accept_tokens(request, token_ids)
+        bitmask = manager.grammar_output(requests, req_ids, {}).grammar_bitmask
+        worker.apply_grammar_bitmask(no_logits, batch, req_ids, bitmask)
+        middle = time.perf_counter()
+        table.set(guide.make_masks(guided), rows)
+        seconds.append((middle - start, time.perf_counter() - middle))
+
+        allowed = np.unpackbits(bitmask.view(np.uint8), axis=1, bitorder="little")
+        sampled = [[int(rng.choice(np.flatnonzero(row)))] for row in allowed]
+        guide.read_back(guided, torch.tensor(sampled))
+    guide.shutdown()
+    manager.clear_backend()
+    stock, overlay = zip(*seconds[1:])  # The first includes compiling.
+    return {"stock": list(stock), "overlay": list(overlay)}
+
+
+def _requests(bodies: list[Body], manager: Any) -> dict[str, Any]:
+    """Those that vLLM gives to xgrammar, compiled."""
+    from vllm.exceptions import VLLMValidationError
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+    from vllm.v1.request import Request
+    from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
+
+    requests = {}
+    for index, body in enumerate(bodies):
+        structured = StructuredOutputsParams(**body["structured_outputs"])
+        params = SamplingParams(structured_outputs=structured)
+        try:
+            validate_xgrammar_grammar(params)
+        except VLLMValidationError:
+            continue
+        structured._backend = "xgrammar"
+        request = requests[str(index)] = Request(
+            str(index), body["prompt"], params, None
+        )
+        manager.grammar_init(request)
+    if not requests:
+        raise OverlayError("xgrammar supports none of these schemas.")
+    for request in requests.values():
+        assert request.structured_output_request is not None
+        while request.structured_output_request.grammar is None:
+            time.sleep(0.01)
+    return requests
