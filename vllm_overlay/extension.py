@@ -37,11 +37,15 @@ class Overlay(EngineExtension):
     def get_model_runner_cls(
         self, vllm_config: "VllmConfig", default: type["GPUModelRunner"]
     ) -> type["GPUModelRunner"]:
-        if why_config_keeps_vllms_graphs(vllm_config):
-            return default
+        from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
         from vllm_overlay.graphs.runner import RaggedRunner
         from vllm_overlay.step.runner import BurstRunner
+        from vllm_overlay.ubatch.runner import SplittingRunner
 
+        if why_config_keeps_vllms_graphs(vllm_config):
+            splits = vllm_config.parallel_config.use_ubatching
+            return SplittingRunner if splits and default is GPUModelRunner else default
         return RaggedRunner if why_config_is_stock(vllm_config) else BurstRunner
 
     def get_scheduler_factory(

@@ -14,6 +14,11 @@ _STEPS = Counter(
     "Forward passes, by whether the whole step replayed from graphs, and if not, why.",
     [*_LABELS, "path", "reason"],
 )
+_SPLITS = Counter(
+    "vllm_overlay_microbatch_steps",
+    "With micro-batching on: steps that were split, and why the others were not.",
+    [*_LABELS, "outcome"],
+)
 
 
 class OverlayStatLogger(StatLoggerBase):
@@ -31,6 +36,8 @@ class OverlayStatLogger(StatLoggerBase):
         self._graph_steps.inc(counts["graph_steps"])
         for reason, steps in counts["stock_steps"].items():
             _STEPS.labels(*self._labels, "stock", reason).inc(steps)
+        for outcome, steps in counts["split_outcomes"].items():
+            _SPLITS.labels(*self._labels, outcome).inc(steps)
 
     def log_engine_initialized(self) -> None:
         """The engine core logs the overlay's start-up line."""

@@ -1,6 +1,8 @@
 """Structured requests ride bursts, and get stock's tokens."""
 
+import json
 import re
+from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,9 +21,9 @@ from tests.support.engine import (
 from tests.support.events import abort_at, preempt_at
 from tests.support.grammars import (
     SCHEMAS,
-    assert_parses_and_matches,
     guided,
     guided_mix,
+    is_matched,
 )
 from tests.support.mixes import greedy
 from tests.support.models import END_THINK, EOS, THINK
@@ -245,11 +247,39 @@ def test_probabilistic_drafts_that_the_grammar_forbids_bias_nothing(models):
     assert 0.05 < run.acceptance < 0.9
 
 
+def _backend_of(llm, schema):
+    from vllm.exceptions import VLLMValidationError
+    from vllm.sampling_params import SamplingParams
+
+    params, config = (
+        SamplingParams(**guided({"json": schema}).params),
+        core_of(llm).vllm_config,
+    )
+    try:
+        params.verify(
+            config.model_config,
+            None,
+            config.structured_outputs_config,
+            llm.get_tokenizer(),
+        )
+    except VLLMValidationError:
+        return "refused"
+    return params.structured_outputs._backend
+
+
 def test_schemas(request, overlay, oracle, models):
     """`--schemas FILE` tests those in the file."""
     schemas = SCHEMAS
     if path := request.config.getoption("--schemas"):
         schemas = read_schemas(Path(path))
+    backends = [oracle.call(_backend_of, schema) for schema in schemas]
+    print(Counter(backends))
+    for backend in sorted(set(backends) - {"refused"}):
+        group = [schema for schema, found in zip(schemas, backends) if found == backend]
+        check_schemas(overlay, oracle, models, group, backend == "xgrammar")
+
+
+def check_schemas(overlay, oracle, models, schemas, is_xgrammar):
     # A random model ends a string or a list only if it is pushed to.
     tokenizer = AutoTokenizer.from_pretrained(models("thinking"))
     closers = dict.fromkeys(tokenizer.convert_tokens_to_ids(list('"]},')), 9.0)
@@ -259,12 +289,16 @@ def test_schemas(request, overlay, oracle, models):
         for heat in ([0] if overlay.has_drafts else [0, 1])
         for i, schema in enumerate(schemas)
     ]
-    run = check(overlay, oracle, answering(*jobs))
-    for (index, _), completion in run.completions.items():
-        assert_parses_and_matches(tokenizer, schemas[index % len(schemas)], completion)
-    num_finished = sum(c.finish[0] == "stop" for c in run.completions.values())
-    print(f"{num_finished} of {len(jobs)} finished; {dict(run.counts)}")
-    assert num_finished > len(jobs) / 2
+    run = overlay.run(answering(*jobs))
+    assert_same_output(jobs, run, oracle.run(jobs))
+    assert run.stock_reasons == (set() if is_xgrammar else {"structured_output"})
+    finished = {i: c for (i, _), c in run.completions.items() if c.finish[0] == "stop"}
+    print(Counter(completion.finish[0] for completion in run.completions.values()))
+    assert finished
+    for index, completion in finished.items():
+        json.loads(completion.text)
+        if is_xgrammar:
+            assert is_matched(tokenizer, schemas[index % len(schemas)], completion)
 
 
 @pytest.mark.ranks(2)

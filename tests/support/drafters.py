@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from tests.support.engine import Engine, runner_of
+from tests.support.engine import Engine
 from tests.support.models import TEXT, VOCAB_SIZE
 
 
@@ -34,13 +34,17 @@ def drafting_engine(models, method, speculation=(), target=None, **options):
         ).save_pretrained(config["model"])
     engine = Engine(target, speculative_config=config | dict(speculation), **options)
     if has_head:
-        engine.call(_randomize_head)
+        engine.call(_randomize_heads)
     return engine
 
 
-def _randomize_head(llm):
+def _randomize_heads(llm):
+    llm.collective_rpc(_randomize_head)
+
+
+def _randomize_head(worker):
     """Dummy weights are so small that a draft would not depend on its context."""
-    runner = runner_of(llm)
+    runner = worker.model_runner
     shared = set(map(id, runner.model.parameters()))
     torch.manual_seed(0)
     for weight in runner.speculator.model.parameters():

@@ -153,6 +153,8 @@ def count_samples(metrics):
         for name, labels, value, *_ in metric.samples:
             if name == "vllm_overlay_steps_total":
                 counts[f"{labels['path']}:{labels['reason']}".rstrip(":")] += value
+            elif name == "vllm_overlay_microbatch_steps_total":
+                counts[f"ubatch:{labels['outcome']}"] += value
             elif name.startswith("vllm:spec_decode") and name.endswith("_total"):
                 counts["spec:" + name[21:-6] + labels.get("position", "")] += value
             elif name in names:

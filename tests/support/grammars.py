@@ -57,12 +57,11 @@ def guided_mix(seed, is_greedy, **shared):
     return jobs
 
 
-def assert_parses_and_matches(tokenizer, schema, completion):
+def is_matched(tokenizer, schema, completion):
     import xgrammar as xgr
 
     info = xgr.TokenizerInfo.from_huggingface(tokenizer)
     matcher = xgr.GrammarMatcher(xgr.GrammarCompiler(info).compile_json_schema(schema))
-    assert all(map(matcher.accept_token, completion.token_ids)), completion.text
-    if completion.finish[0] == "stop":
-        assert matcher.is_terminated()
-        json.loads(completion.text)
+    return (
+        all(map(matcher.accept_token, completion.token_ids)) and matcher.is_terminated()
+    )

@@ -1,12 +1,15 @@
 """Starts each server in turn, and sends each the same requests."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import re
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.error import HTTPError
 
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
@@ -120,6 +123,16 @@ def run_benchmark(
                     "startup_seconds": server.startup_seconds,
                     "workloads": rows,
                 }
+                if schemas_path and name == "stock":
+                    served = tuple(filter(functools.partial(_serves, server), schemas))
+                    if not served:
+                        raise OverlayError(
+                            f"vLLM refuses all schemas in {schemas_path}."
+                        )
+                    progress.console.print(
+                        f"vLLM takes {len(served)} of {len(schemas)} schemas"
+                    )
+                    workloads = [w._replace(schemas=served) for w in workloads]
                 for workload in workloads:
                     progress.update(task, description=f"{name}: {workload}", advance=1)
                     rows[str(workload)] = measure(client, server, workload, repeats)
@@ -127,6 +140,17 @@ def run_benchmark(
                         json_path.write_text(json.dumps(results, indent=1))
             progress.advance(task)
     print_report(results)
+
+
+def _serves(server: Server, schema: str) -> bool:
+    body = {"prompt": [16], "max_tokens": 1, "structured_outputs": {"json": schema}}
+    try:
+        server.request("/v1/completions", body)
+    except HTTPError as error:
+        if error.code != HTTPStatus.BAD_REQUEST:
+            raise
+        return False
+    return True
 
 
 def _measure_gpu(

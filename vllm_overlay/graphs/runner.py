@@ -9,11 +9,12 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
+from vllm.v1.worker.gpu.model_runner import BatchReqState
 
 from vllm_overlay.graphs.sizes import bytes_per_token
 from vllm_overlay.log import logger
 from vllm_overlay.step.eligibility import why_model_keeps_vllms_graphs
+from vllm_overlay.ubatch.runner import SplittingRunner
 
 Shape = BatchExecutionDescriptor
 
@@ -32,7 +33,7 @@ def rows_of(shape: Shape) -> int:
     return shape.num_reqs
 
 
-class RaggedRunner(GPUModelRunner):
+class RaggedRunner(SplittingRunner):
     def dummy_batch(self, shape: Shape) -> InputBatch:
         """What a graph of this shape is captured on. It fills the input buffers."""
         batch = InputBatch.make_dummy(

@@ -104,7 +104,8 @@ def why_config_keeps_vllms_graphs(config: "VllmConfig") -> str | None:
         data_parallel=parallel.data_parallel_size == 1 or not model.is_moe,
         context_parallel=parallel.decode_context_parallel_size == 1
         and parallel.prefill_context_parallel_size == 1,
-        micro_batching=not parallel.use_ubatching,
+        micro_batching=not parallel.use_ubatching
+        or parallel.dbo_schedule == "all-reduce-overlap",
         eplb=not parallel.enable_eplb,
         custom_worker=parallel.worker_cls in _WORKERS,
         weight_prefetch=config.offload_config.prefetch.offload_group_size == 0,

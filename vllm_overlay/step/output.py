@@ -42,11 +42,12 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
         logprobs = []
         if results.logprobs.size:
             logprobs = [results.logprob_token_ids, results.logprobs, results.ranks]
-        first_drafts, cudagraph_miss = self.num_drafts.tolist(), None
+        first_drafts = self.num_drafts.tolist()
+        cudagraph_miss = split_outcome = None
 
         if self.opening is not None:
             first = self.opening.output.get_output()
-            cudagraph_miss = first.cudagraph_miss
+            cudagraph_miss, split_outcome = first.cudagraph_miss, first.extension_data
             first_rows = {req_id: row for row, req_id in enumerate(first.req_ids)}
             rows = [first_rows.pop(req_id) for req_id in req_ids]
             verified = first.num_verified_tokens_per_req or [0] * len(first.req_ids)
@@ -74,6 +75,7 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
             sampled_token_ids=sampled,
             logprobs=_flattened(logprobs, is_real) if logprobs else None,
             cudagraph_miss=cudagraph_miss,
+            extension_data=split_outcome,
             num_verified_tokens_per_req=first_drafts if step_lens else None,
             step_lens=step_lens,
             step_seconds=step_seconds,

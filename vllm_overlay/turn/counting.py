@@ -23,6 +23,7 @@ class CountingScheduler(Scheduler):
     def _reset_counts(self) -> None:
         self._num_turns = self._num_graph_steps = 0
         self._num_stock_steps: Counter[str] = Counter()
+        self._split_outcomes: Counter[str] = Counter()
 
     def count_turn(
         self, turn: SchedulerOutput, num_graph_steps: int, stock_reason: str | None
@@ -30,6 +31,8 @@ class CountingScheduler(Scheduler):
         """`stock_reason` says why the turn's first step is not a graph step."""
         self._num_turns += 1
         self._num_graph_steps += num_graph_steps
+        if num_graph_steps and self.parallel_config.use_ubatching:
+            self._split_outcomes["graph"] += num_graph_steps
         if stock_reason is not None:
             self._stock_reasons[id(turn)] = stock_reason
 
@@ -39,6 +42,8 @@ class CountingScheduler(Scheduler):
         if reason := self._stock_reasons.pop(id(scheduler_output), None):
             # A forward pass that missed its graph is the greater loss.
             self._num_stock_steps[model_runner_output.cudagraph_miss or reason] += 1
+            if outcome := model_runner_output.extension_data:
+                self._split_outcomes[outcome] += 1
         return super().update_from_output(scheduler_output, model_runner_output)
 
     def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:
@@ -48,6 +53,7 @@ class CountingScheduler(Scheduler):
                 "turns": self._num_turns,
                 "graph_steps": self._num_graph_steps,
                 "stock_steps": dict(self._num_stock_steps),
+                "split_outcomes": dict(self._split_outcomes),
             }
             self._reset_counts()
         return stats

@@ -1,0 +1,93 @@
+"""vLLM's GPU model runner, with its micro-batches planned by `plan`."""
+
+from typing import Any
+
+import numpy as np
+from vllm.config import CUDAGraphMode
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
+from vllm.v1.worker.ubatch_utils import UBatchSlices
+
+from vllm_overlay.ubatch.planner import Batch, Split, plan
+
+
+class SplittingRunner(GPUModelRunner):
+    _outcome: str | None = None  # of the current step: "split", or why not
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        if self.ubatch_runner is not None:
+            self.ubatch_runner.plan_slices = self._plan_slices
+
+    def may_split(
+        self,
+        scheduler_output: SchedulerOutput,
+        batch_req_state: BatchReqState | None,
+        uniform_token_count: int | None,
+        max_query_len: int | None,
+    ) -> bool:
+        if state := batch_req_state:
+            lens, drafts = state.num_scheduled_tokens, state.num_draft_tokens_np
+        else:
+            lens, drafts = (
+                np.array([*scheduler_output.num_scheduled_tokens.values()]),
+                None,
+            )
+        assert self.cudagraph_manager is not None
+        num_tokens = (
+            state.num_tokens if state else scheduler_output.total_num_scheduled_tokens
+        )
+        shape = self.cudagraph_manager.dispatch(
+            len(lens), num_tokens, uniform_token_count, 0, max_query_len
+        )
+        batch = Batch(
+            lens,
+            drafts,
+            int(lens.sum()),
+            len(lens),
+            is_decode=uniform_token_count == self.decode_query_len,
+            # Data-parallel ranks have split graphs too.
+            has_whole_graph=self.dp_size == 1 and shape.cg_mode == CUDAGraphMode.FULL,
+            drafts_are_estimates=self.adaptive_verification is not None,
+        )
+        split = plan(batch, self.parallel_config.num_ubatches, self.parallel_config)
+        self._outcome = split if isinstance(split, str) else "other_rank"
+        if self.dp_size > 1 and drafts is not None:
+            # The ranks have yet to agree on the cuts, so any whole decode must do.
+            is_whole = (lens[drafts > 0] == self.decode_query_len).all()
+            if batch.drafts_are_estimates or not is_whole:
+                self._outcome = "drafts"
+        return self._outcome == "other_rank"
+
+    def _plan_slices(
+        self,
+        inputs: InputBatch,
+        shape: BatchExecutionDescriptor,
+        uniform_token_count: int | None,
+    ) -> UBatchSlices:
+        num_ubatches, unit = shape.num_ubatches, None
+        if self.dp_size > 1:
+            # A dummy batch may be uniform in rows that are far longer than a decode.
+            length = self.decode_query_len
+            unit = min(uniform_token_count or length, length)
+        batch = Batch(
+            # Under adaptive verification `num_scheduled_tokens` is only an upper bound.
+            np.diff(inputs.query_start_loc_np[: inputs.num_reqs + 1]),
+            inputs.num_draft_tokens_per_req,
+            inputs.num_tokens_after_padding,
+            inputs.num_reqs_after_padding,
+            drafts_are_estimates=self.adaptive_verification is not None,
+            fixed_unit=unit,
+        )
+        split = plan(batch, num_ubatches)
+        assert isinstance(split, Split), f"{split}, after agreeing to split {batch}"
+        self._outcome = "split"
+        return split.padded_slices
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
+        output: Any = super().sample_tokens(grammar_output)
+        if self.ubatch_runner is not None and output is not None:
+            output.model_runner_output.extension_data = self._outcome
+        return output
