@@ -68,3 +68,6 @@ def pytest_addoption(parser):
     parser.addoption(
         "--schemas", help="JSON Lines of schemas to test in place of the built-in ones"
     )
+    parser.addoption(
+        "--soak-rounds", type=int, default=6, help="how long the soak runs"
+    )

@@ -10,7 +10,7 @@ from vllm_overlay.errors import OverlayError
 from vllm_overlay.series.checkout import borrow_wheel_files, build_checkout
 from vllm_overlay.series.export import export_series
 from vllm_overlay.series.install import apply_series, revert_series
-from vllm_overlay.series.patches import Series, bundled_directory, read_series
+from vllm_overlay.series.patches import Pin, Series, bundled_directory, read_series
 from vllm_overlay.series.target import (
     State,
     Target,
@@ -95,12 +95,49 @@ def export(args: argparse.Namespace) -> int:
     return 0
 
 
+def rebase(args: argparse.Namespace) -> int:
+    """Move the series onto another vLLM, and show what changed beneath it."""
+    from vllm_overlay.series import moving
+    from vllm_overlay.series.rebase import Rebase
+
+    patches = args.patches.resolve()
+    where = (args.checkout or patches.with_name("build") / "vllm").resolve()
+    if args.version is not None:
+        version = args.version.removeprefix("v")
+        wanted = Pin(version, args.tag or f"v{version}", args.sha256.lower())
+        return moving.start(patches, where, wanted, args.source, args.dry_run)
+    if args.dry_run:
+        raise OverlayError("--dry-run needs a VERSION.")
+    if args.resume:
+        return moving.resume(Rebase.load(where), patches)
+    Rebase.load(where).abort()
+    print(f"{where} is back as it was.")
+    return 0
+
+
+def verify(args: argparse.Namespace) -> int:
+    """Check the overlay's output against stock's. Other flags go to vllm serve."""
+    from vllm_overlay.verify.run import run_verify
+
+    if why := why_unpatched():
+        raise OverlayError(f"Cannot verify the overlay: {why}")
+    return 0 if run_verify(args.model, args.serve_flags, args.only_pass) else 1
+
+
 def bench(args: argparse.Namespace) -> int:
     """Compare stock, tuned stock and the overlay. Other flags go to vllm serve."""
     from vllm_overlay.bench.run import run_benchmark
+    from vllm_overlay.bench.suite import run_suite
 
     if why := why_unpatched():
         raise OverlayError(f"Cannot measure the overlay: {why}")
+    if args.suite:
+        if args.workloads or args.json or args.schemas:
+            raise OverlayError("--suite has its own workloads, and its own JSON file.")
+        run_suite(args.suite.resolve(), args.only, args.serve_flags, args.repeats)
+        return 0
+    if args.only:
+        raise OverlayError("--only needs --suite.")
     run_benchmark(
         args.model,
         args.serve_flags,
@@ -112,7 +149,7 @@ def bench(args: argparse.Namespace) -> int:
     return 0
 
 
-def _make_parser() -> argparse.ArgumentParser:
+def _make_parser(is_suite: bool) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="vllm-overlay", description="Take the host out of vLLM's decode loop."
     )
@@ -125,7 +162,9 @@ def _make_parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         return command
 
-    parsers = {run: add(run) for run in (apply, revert, status, checkout, export)}
+    parsers = {
+        run: add(run) for run in (apply, revert, status, checkout, export, rebase)
+    }
     for command in parsers.values():
         command.add_argument(
             "--patches",
@@ -150,12 +189,53 @@ def _make_parser() -> argparse.ArgumentParser:
         help="a vLLM git URL, clone or archive (default: the pinned sdist)",
     )
 
-    command = add(bench)
-    command.add_argument("model", metavar="MODEL")
+    _add_rebase_options(parsers[rebase])
+    checker = add(verify)
+    checker.add_argument("model", metavar="MODEL")
+    checker.add_argument("--only-pass", type=int, choices=(1, 2), help="run just one")
+    _add_bench_options(add(bench), is_suite)
+    return parser
+
+
+def _add_rebase_options(command: argparse.ArgumentParser) -> None:
+    action = command.add_mutually_exclusive_group(required=True)
+    action.add_argument("version", nargs="?", metavar="VERSION", help="such as 0.37.0")
+    action.add_argument(
+        "--continue", dest="resume", action="store_true", help="go on after a conflict"
+    )
+    action.add_argument("--abort", action="store_true", help="give up a rebase")
+    command.add_argument("--dry-run", action="store_true", help="only report")
+    command.add_argument(
+        "--from",
+        dest="source",
+        help="a vLLM git URL, clone or archive (default: the index's sdist)",
+    )
+    command.add_argument("--tag", help="the git tag (default: vVERSION)")
+    command.add_argument("--sha256", default="", help="what the archive must hash to")
+    command.add_argument(
+        "--checkout",
+        type=Path,
+        metavar="DIR",
+        help="where to work (default: build/vllm, beside patches/)",
+    )
+
+
+def _add_bench_options(command: argparse.ArgumentParser, is_suite: bool) -> None:
+    if not is_suite:  # An optional one would take the value of a flag for vLLM.
+        command.add_argument("model", metavar="MODEL", help="left out with --suite")
+    command.add_argument(
+        "--suite",
+        nargs="?",
+        type=Path,
+        const=Path("suite-results"),
+        metavar="DIR",
+        help="run the standard suite, and save it in DIR (default: %(const)s)",
+    )
+    command.add_argument("--only", metavar="PART,...", help="run part of the suite")
     command.add_argument(
         "--workloads",
-        metavar="NAME:N,...",
-        help="greedy, chat, agent or json, each with N requests in flight",
+        metavar="NAME:N[/INTERFACE][@RATE],...",
+        help="such as greedy:64, json:8/chat or chat:32@70%%; N are in flight",
     )
     command.add_argument("--repeats", type=int, metavar="N", help="timed runs of each")
     command.add_argument("--json", type=Path, metavar="FILE", help="save the results")
@@ -165,13 +245,13 @@ def _make_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="JSON schemas, one a line, for the json requests to take in turn",
     )
-    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _make_parser()
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _make_parser(any(word.split("=")[0] == "--suite" for word in argv))
     args, unknown = parser.parse_known_args(argv)
-    if unknown and args.run is not bench:
+    if unknown and args.run not in (bench, verify):
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.serve_flags = unknown
     try:

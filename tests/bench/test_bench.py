@@ -4,14 +4,15 @@ import pytest
 
 from tests.conftest import HAS_GPU
 from vllm_overlay.bench.gpu_probe import covered_length
+from vllm_overlay.bench.offline import engine_args
 from vllm_overlay.bench.report import print_report
 from vllm_overlay.bench.run import (
-    _contenders,
     _with_dotted_compilation_config,
-    _without_secrets,
+    contenders,
 )
 from vllm_overlay.bench.schemas import read_schemas
-from vllm_overlay.bench.workloads import Workload
+from vllm_overlay.bench.server import without_secrets
+from vllm_overlay.bench.workloads import INTERFACES, Workload
 from vllm_overlay.cli import main
 
 SMALL = [
@@ -55,6 +56,17 @@ def test_a_decode_step_takes_at_most_five_launches_and_no_wait(
     guided = servers["overlay"]["workloads"]["json:2"]["counts"]
     assert guided["launches"] > 4 * guided["steps"] > 12 * guided["turns"]
     assert "tokens/s" not in table
+
+
+@pytest.mark.release
+def test_every_interface_and_a_fixed_rate_make_the_same_tokens(models, tmp_path):
+    names = [f"logprobs:2/{interface}" for interface in INTERFACES] + ["logprobs:2@50%"]
+    servers = bench(models, tmp_path, ",".join(names)).values()
+    rows = [row for server in servers for row in server["workloads"].values()]
+    assert len(rows) == len(servers) * len(names)
+    assert len({run["tokens"] for row in rows for run in row["runs"]}) == 1
+    rates = [row["rate"] for row in rows if row["rate"]]
+    assert rates == rates[:1] * len(servers)
 
 
 @pytest.mark.cuda
@@ -110,7 +122,7 @@ def test_each_json_request_takes_the_next_schema(tmp_path):
     lines = ["# mine", '{"type": "null"}', "", '{"name": "n", "schema": {"const": 1}} ']
     path.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     schemas = tuple(map(json.dumps, read_schemas(path)))
-    bodies = Workload("json", 3, schemas).requests(0)
+    bodies = Workload("json", 3, schemas=schemas).requests(0)
     assert [json.loads(body["structured_outputs"]["json"]) for body in bodies] == [
         {"type": "null"},
         {"const": 1},
@@ -142,18 +154,14 @@ def test_overlapping_kernels_count_once():
     ids=["json", "dotted"],
 )
 def test_a_users_compilation_config_adds_to_tuned_stocks(flags):
-    from vllm.engine.arg_utils import EngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    tuned = _contenders(on_host=False, steps=None)[1]
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-    args = parser.parse_args([*tuned.flags, *_with_dotted_compilation_config(flags)])
+    tuned = contenders(on_host=False)[1]
+    args = engine_args([*tuned.flags, *_with_dotted_compilation_config(flags)])
     config = args.compilation_config
     assert (config.backend, config.cudagraph_mode.name) == ("eager", "FULL")
 
 
 def test_a_token_is_not_saved():
-    assert _without_secrets(["--hf-token", "a", "-tp", "2", "--hf_token=b"]) == [
+    assert without_secrets(["--hf-token", "a", "-tp", "2", "--hf_token=b"]) == [
         "-tp",
         "2",
     ]
@@ -164,6 +172,10 @@ def test_a_token_is_not_saved():
     [
         (["--workloads", "greedy"], "Write NAME:N"),
         (["--workloads", "fast:3"], "greedy, chat, agent, json"),
+        (["--workloads", "chat:3/grpc"], "completions-whole, chat"),
+        (["--workloads", "chat:3@0"], "a rate must be over 0"),
+        (["--workloads", "chat:3/generate@5"], "go over HTTP"),
+        (["--only", "latency"], "needs --suite"),
         (["--repeats", "0"], "at least 1"),
         (["--workloads=chat:1", "--schemas=file"], "needs a json workload"),
         (["--port=80"], "leave out --port"),

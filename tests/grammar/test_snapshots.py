@@ -26,8 +26,11 @@ def _held_drafts(worker):
 
 
 def _run_noting_steps(llm, jobs):
-    """Each step's number, whether it verifies under a grammar, and the drafts."""
-    executor, steps = core_of(llm).model_executor, []
+    """Each step's number, whether it verifies under a grammar, and the drafts.
+
+    Also what each step's number gave, when only the last job was still running.
+    """
+    executor, steps, taken = core_of(llm).model_executor, [], {}
     execute = executor.execute_model
 
     def noting(output, **kwargs):
@@ -37,10 +40,14 @@ def _run_noting_steps(llm, jobs):
         assert bool(output.scheduler_step) == bool(output.total_num_scheduled_tokens)
         return execute(output, **kwargs)
 
+    def take_all(llm, _):
+        if not taken and len(steps) > 4 and not any(step[1] for step in steps[-4:]):
+            taken.update({step[0]: _take(llm, step[0]) for step in steps})
+
     executor.execute_model = noting
-    run_jobs(llm, jobs)
+    run_jobs(llm, jobs, take_all)
     del executor.execute_model
-    return steps
+    return steps, taken
 
 
 def _take(llm, step_id):
@@ -49,14 +56,15 @@ def _take(llm, step_id):
 
 
 def test_a_step_gives_the_drafts_that_it_consumed_until_it_is_evicted(engine):
-    steps = engine.call(_run_noting_steps, [guided({"regex": "[a-z]{24}"})])
-    *evicted, first, second, third = [step for step in steps if step[1]]
     # A batch with no grammar stores nothing, and evicts nothing.
-    plain = engine.call(_run_noting_steps, [greedy([5, 6], 20)])
+    jobs = [guided({"regex": "[a-z]{24}"}), greedy([5, 6], 70)]
+    steps, taken = engine.call(_run_noting_steps, jobs)
+    _, *_, first, second, third = [step for step in steps if step[1]]
     for step_id, _, held in first, second, third:
-        assert engine.call(_take, step_id) == held
+        assert taken.pop(step_id) == held
     assert first[2] != second[2]
-    for step_id, _, _ in [*evicted, *plain, (10**9, None, None)]:
+    assert set(taken.values()) == {None}
+    for step_id in third[0], 10**9:  # With no request left, nothing is kept.
         assert engine.call(_take, step_id) is None
 
 

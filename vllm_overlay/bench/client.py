@@ -1,4 +1,4 @@
-"""Sends streaming requests from several processes, and times the chunks."""
+"""Sends requests from several processes, and times the chunks."""
 
 import asyncio
 import itertools
@@ -35,6 +35,17 @@ class Sample:
     client_load: float  # CPU share of the busiest client process
 
 
+class _Request(NamedTuple):
+    path: str
+    payload: bytes
+    due: float
+
+    @classmethod
+    def make(cls, body: Body, due: float) -> "_Request":
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        return cls(path, json.dumps(body).encode(), due)
+
+
 class _Stream(NamedTuple):
     sent: float
     chunks: list[float]  # when each arrived
@@ -45,18 +56,22 @@ class Client(ProcessPoolExecutor):
     def __init__(self) -> None:
         super().__init__(_MAX_PROCESSES, multiprocessing.get_context("spawn"))
 
-    def measure(self, url: str, bodies: list[Body], concurrency: int) -> Sample:
+    def measure(
+        self,
+        url: str,
+        bodies: list[Body],
+        concurrency: int,
+        arrivals: list[float] | None = None,
+    ) -> Sample:
+        """With `arrivals`, each is sent at its time, however many are in flight."""
         count = min(math.ceil(concurrency / _STREAMS_PER_PROCESS), _MAX_PROCESSES)
         # The monotonic clock is the same in every process.
         start = time.monotonic() + _HEAD_START_SECONDS
+        due = [start + at for at in arrivals or [0] * len(bodies)]
+        requests = list(map(_Request.make, bodies, due))
+        lanes = range(len(bodies) if arrivals else concurrency)
         futures = [
-            self.submit(
-                _send_share,
-                url,
-                bodies[i::count],
-                len(range(i, concurrency, count)),
-                start,
-            )
+            self.submit(_send_share, url, requests[i::count], len(lanes[i::count]))
             for i in range(count)
         ]
         shares, loads = zip(*(future.result() for future in futures))
@@ -76,41 +91,45 @@ class Client(ProcessPoolExecutor):
 
 
 def _send_share(
-    url: str, bodies: list[Body], concurrency: int, start: float
+    url: str, requests: list[_Request], concurrency: int
 ) -> tuple[list[_Stream], float]:
-    payloads = iter([json.dumps(body).encode() for body in bodies])
-    time.sleep(max(start - time.monotonic(), 0))
     cpu, wall = time.process_time(), time.monotonic()
     try:
-        streams = asyncio.run(_send_all(url, payloads, concurrency))
+        streams = asyncio.run(_send_all(url, iter(requests), concurrency))
     except aiohttp.ClientError as error:
         raise OverlayError(f"A request failed: {error}") from None
     return streams, (time.process_time() - cpu) / (time.monotonic() - wall)
 
 
 async def _send_all(
-    url: str, payloads: Iterator[bytes], concurrency: int
+    url: str, requests: Iterator[_Request], concurrency: int
 ) -> list[_Stream]:
     async with aiohttp.ClientSession(
         url,
         connector=aiohttp.TCPConnector(limit=0),
         headers={"Content-Type": "application/json"},
         timeout=aiohttp.ClientTimeout(sock_read=1800),
+        read_bufsize=1 << 20,  # A chunk with logprobs is a long line.
     ) as session:
 
         async def one_at_a_time() -> list[_Stream]:
-            return [await _send(session, payload) for payload in payloads]
+            return [await _send(session, request) for request in requests]
 
         lanes = await asyncio.gather(*(one_at_a_time() for _ in range(concurrency)))
     return list(itertools.chain(*lanes))
 
 
-async def _send(session: aiohttp.ClientSession, payload: bytes) -> _Stream:
+async def _send(session: aiohttp.ClientSession, request: _Request) -> _Stream:
     """Only the usage event is parsed, to keep the client cheap."""
+    await asyncio.sleep(request.due - time.monotonic())
     sent, chunks, tokens = time.monotonic(), [], 0
-    async with session.post("/v1/completions", data=payload) as response:
+    async with session.post(request.path, data=request.payload) as response:
         if not response.ok:
             raise OverlayError(f"The server refused a request: {await response.text()}")
+        if response.content_type == "application/json":
+            text, arrived = await response.read(), time.monotonic()
+            usage = json.loads(text)["usage"]
+            return _Stream(sent, [arrived], usage["completion_tokens"])
         async for line in response.content:
             if line.startswith(b'data: {"error"'):
                 raise OverlayError(f"A request failed: {line.decode()}")

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+import vllm_overlay.bench.weights  # noqa: F401  A worker learns of the loader here.
+
 
 def covered_length(intervals: Iterable[tuple[float, float]]) -> float:
     total, reached = 0.0, -math.inf

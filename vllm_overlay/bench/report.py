@@ -9,6 +9,15 @@ from rich.console import Console
 from rich.table import Table
 
 _CLIENT_LIMIT = 0.8  # Past this share of a core, the client may be what was measured.
+CONSOLE = Console(markup=False, highlight=False, emoji=False, width=170)
+
+
+def token_rates(row: dict[str, Any]) -> list[float]:
+    return [run["tokens"] / run["seconds"] for run in row["runs"]]
+
+
+def median_of(row: dict[str, Any], key: str) -> float:
+    return statistics.median(run[key] for run in row["runs"])
 
 
 def print_report(results: dict[str, Any]) -> None:
@@ -20,11 +29,10 @@ def print_report(results: dict[str, Any]) -> None:
             f"{workload}: a step waits {1000 * overlay:.2f} ms for grammar work, "
             f"{overlay / stock:.2f}x stock's {1000 * stock:.2f} ms."
         )
-    console = Console(markup=False, highlight=False, emoji=False, width=140)
-    console.print(
+    CONSOLE.print(
         f"{results['model']} on {results['device']}, vLLM {results['versions']['vllm']}"
     )
-    console.print(table, *notes, sep="\n")
+    CONSOLE.print(table, *notes, sep="\n")
 
 
 def _table(*figures: str) -> Table:
@@ -55,10 +63,7 @@ def _gpu_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
     notes = ["'vs tuned' is against the faster of stock and tuned in each workload."]
     for workload in servers["stock"]["workloads"]:
         rows = {name: server["workloads"][workload] for name, server in servers.items()}
-        rates = {
-            name: [run["tokens"] / run["seconds"] for run in row["runs"]]
-            for name, row in rows.items()
-        }
+        rates = {name: token_rates(row) for name, row in rows.items()}
         best = max(rates["stock"], rates["tuned"], key=statistics.median)
         for name, row in rows.items():
             rate, gpu_seconds = (
@@ -66,7 +71,7 @@ def _gpu_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
                 row["gpu_seconds_per_token"],
             )
             latencies = [
-                f"{statistics.median(run[key] for run in row['runs']):.1f}"
+                f"{median_of(row, key):.1f}"
                 for key in ("first_token_ms", "gap_ms", "gap_p99_ms")
             ]
             table.add_row(
@@ -82,6 +87,8 @@ def _gpu_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
             )
             if any(run["client_load"] > _CLIENT_LIMIT for run in row["runs"]):
                 notes.append(f"{workload}, {name}: the client was near its limit.")
+        if rate := rows["stock"].get("rate"):
+            notes.append(f"{workload}: {rate:.3g} requests a second.")
     return table, notes
 
 
@@ -93,21 +100,23 @@ def _host_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
         "waits/turn",
         "engine CPU µs/token",
         "vs stock",
+        "front end µs/token",
+        "vs stock",
     )
     for workload in servers["stock"]["workloads"]:
-        rows = {name: server["workloads"][workload] for name, server in servers.items()}
-        costs = {
-            name: [
-                1e6 * t["cpu_seconds"] / t["tokens"]
-                for t in row["timings"]
-                if t["tokens"]
-            ]
-            for name, row in rows.items()
-        }
-        for name, row in rows.items():
+        stock = servers["stock"]["workloads"][workload]
+        for name, server in servers.items():
+            row, cells = server["workloads"][workload], []
+            for runs, key in ("timings", "cpu_seconds"), ("runs", "front_end_seconds"):
+                ours, theirs = (
+                    [1e6 * t[key] / t["tokens"] for t in r.get(runs, ()) if t["tokens"]]
+                    for r in (row, stock)
+                )
+                cells.append(f"{statistics.median(ours):.1f}" if ours else "")
+                compares = ours and theirs and all(theirs) and row is not stock
+                cells.append(_ratio(ours, theirs) if compares else "")
             counts = row["counts"]
             turns, steps = max(counts["turns"], 1), max(counts["steps"], 1)
-            is_timed = costs[name] and costs["stock"]
             table.add_row(
                 workload if name == "stock" else "",
                 name,
@@ -115,10 +124,7 @@ def _host_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
                 f"{counts['launches'] / steps:.1f}",
                 f"{counts['mixed_launches'] / max(counts['mixed_steps'], 1):.1f}",
                 f"{counts['waits'] / turns:.1f}",
-                f"{statistics.median(costs[name]):.1f}" if is_timed else "",
-                _ratio(costs[name], costs["stock"])
-                if is_timed and name != "stock"
-                else "",
+                *cells,
             )
     return table, [
         "Counts for a cut-down model on an emulated device. These are not speeds."

@@ -1,24 +1,24 @@
 """Starts each server in turn, and sends each the same requests."""
 
-import dataclasses
 import functools
 import importlib.metadata
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.error import HTTPError
 
 from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
 
 from vllm_overlay.bench.client import Client
 from vllm_overlay.bench.grammar_wait import measure_grammar_wait
+from vllm_overlay.bench.measure import Meter
+from vllm_overlay.bench.offline import Offline, load
 from vllm_overlay.bench.report import print_report
 from vllm_overlay.bench.schemas import read_schemas
-from vllm_overlay.bench.server import Server, serve
+from vllm_overlay.bench.server import Server, check_flags, serve, without_secrets
 from vllm_overlay.bench.workloads import Workload
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.settings import read_settings
@@ -26,16 +26,14 @@ from vllm_overlay.settings import read_settings
 FORMAT = 1  # of the saved results; see docs/benchmark.md
 GPU_WORKLOADS = "greedy:1,greedy:64,greedy:256,chat:32,agent:32,json:64,json:256"
 HOST_WORKLOADS = "greedy:256"
-# The emulator is slow, so requests are cut short. Times need more turns than counts.
-_HOST_COUNTED_TOKENS, _HOST_TIMED_TOKENS = 20, 80
-_GPU_FLAGS = ["--worker-extension-cls=vllm_overlay.bench.gpu_probe.GpuProbe"]
-_HOST_FLAGS = [
-    "--compilation-config.max_decode_cudagraph_capture_requests=256",
-    # Only the emulator's time depends on these, and it is left out of every count.
+_DECODE_GRAPHS = "--compilation-config.max_decode_cudagraph_capture_requests"
+# Only the emulator's time depends on these, and it is left out of every count.
+_CUT_DOWN = [
     "--load-format=dummy",
     '--hf-overrides={"num_hidden_layers":2,"vocab_size":512,"pad_token_id":null}',
 ]
-_OWN_FLAGS = ("--host", "--port", "--uds", "--api-key", "--worker-extension-cls")
+
+_progress = Console(stderr=True, markup=False, highlight=False, log_path=False).log
 
 
 class Contender(NamedTuple):
@@ -44,19 +42,103 @@ class Contender(NamedTuple):
     env: dict[str, str]
 
 
-def _contenders(on_host: bool, steps: int | None) -> list[Contender]:
-    stock = Contender("stock", [], {"VLLM_OVERLAY": "0"})
-    overlay = Contender("overlay", [], {"VLLM_OVERLAY": "strict"})
+def contenders(on_host: bool, max_rows: int = 256) -> list[Contender]:
+    flags = [
+        f"--max-num-seqs={max_rows}",
+        "--disable-uvicorn-access-log",
+        "--worker-extension-cls=vllm_overlay.bench.gpu_probe.GpuProbe",
+        *[f"{_DECODE_GRAPHS}={max_rows}"] * on_host,
+    ]
+    env = {"VLLM_SERVER_DEV_MODE": "1"}
+    stock = Contender("stock", flags, env | {"VLLM_OVERLAY": "0"})
+    overlay = Contender("overlay", flags, env | {"VLLM_OVERLAY": "strict"})
     if on_host:  # The stand-in counts are defined at four steps a turn.
-        overlay.env["VLLM_OVERLAY_STEPS"] = str(steps or 4)
+        overlay.env["VLLM_OVERLAY_STEPS"] = str(read_settings().steps or 4)
         return [stock, overlay]
     tuning = [
         "--async-scheduling-depth=4",
         "--compilation-config.cudagraph_mode=FULL",
         "--compilation-config.max_prefill_cudagraph_capture_tokens=2048",
-        "--compilation-config.max_decode_cudagraph_capture_requests=256",
+        f"{_DECODE_GRAPHS}={max_rows}",
     ]
-    return [stock, stock._replace(name="tuned", flags=tuning), overlay]
+    return [stock, stock._replace(name="tuned", flags=flags + tuning), overlay]
+
+
+class Comparison:
+    """One model and its workloads. Stock goes first, and sets any rates."""
+
+    def __init__(
+        self,
+        model: str,
+        flags: Sequence[str],
+        workloads: list[Workload],
+        repeats: int | None,
+    ) -> None:
+        if repeats is not None and repeats < 1:
+            raise OverlayError("--repeats must be at least 1.")
+        check_flags(flags, "--worker-extension-cls")
+        self.on_host = read_settings().on_host
+        self.model, self.flags = model, _with_dotted_compilation_config(flags)
+        self.workloads, self.repeats = workloads, repeats or (1 if self.on_host else 3)
+        max_rows = max(256, *(workload.num_rows for workload in workloads))
+        self.contenders = contenders(self.on_host, max_rows)
+        self.results: dict[str, Any] = {
+            "format": FORMAT,
+            "model": model,
+            "flags": without_secrets(self.flags),
+            "device": "host" if self.on_host else _gpu_name(),
+            "versions": {
+                n: importlib.metadata.version(n) for n in ("vllm", "vllm-overlay")
+            },
+            "servers": {},
+        }
+
+    def run(self, contender: Contender, save: Callable[[], object]) -> None:
+        """It saves after each workload, so a later failure loses nothing."""
+        name, env = contender.name, contender.env
+        flags = [*contender.flags, *self.flags]
+        entry: dict[str, Any] = {"workloads": {}}
+        self.results["servers"][name] = entry
+        if not all(workload.is_offline for workload in self.workloads):
+            _progress(f"{name}: starting")
+            with serve(self.model, flags, env) as server:
+                entry["startup_seconds"] = server.startup_seconds
+                entry["kv_blocks"] = _kv_blocks(server)
+                self._drop_refused_schemas(server)
+                self._measure(name, server, save)
+        if any(workload.is_offline for workload in self.workloads):
+            _progress(f"{name}: loading LLM()")
+            with load(self.model, flags, env) as offline:
+                self._measure(name, offline, save)
+
+    def _measure(
+        self, name: str, vllm: Server | Offline, save: Callable[[], object]
+    ) -> None:
+        rows, stocks = (
+            self.results["servers"][n]["workloads"] for n in (name, "stock")
+        )
+        with Client() as client:
+            for workload in self.workloads:
+                if workload.is_offline == isinstance(vllm, Offline):
+                    _progress(f"{name}: {workload}")
+                    meter, key = (
+                        Meter(client, vllm, workload, self.on_host),
+                        str(workload),
+                    )
+                    rows[key] = meter.measure(self.repeats, stocks.get(key))
+                    save()
+
+    def _drop_refused_schemas(self, server: Server) -> None:
+        if schemas := self.workloads[0].schemas:
+            served = tuple(filter(functools.partial(_serves, server), schemas))
+            if not served:
+                raise OverlayError("vLLM refuses all of these schemas.")
+            _progress(f"vLLM takes {len(served)} of {len(schemas)} schemas")
+            self.workloads = [w._replace(schemas=served) for w in self.workloads]
+
+
+def parse_workloads(names: str) -> list[Workload]:
+    return list(dict.fromkeys(map(Workload.parse, names.split(","))))
 
 
 def run_benchmark(
@@ -67,79 +149,39 @@ def run_benchmark(
     json_path: Path | None,
     schemas_path: Path | None,
 ) -> None:
-    settings = read_settings()
-    on_host = settings.on_host
-    names = workload_names or (HOST_WORKLOADS if on_host else GPU_WORKLOADS)
-    workloads = list(dict.fromkeys(map(Workload.parse, names.split(","))))
+    on_host = read_settings().on_host
+    default = HOST_WORKLOADS if on_host else GPU_WORKLOADS
+    workloads = parse_workloads(workload_names or default)
     if schemas_path:
         if not any(workload.has_grammar for workload in workloads):
             raise OverlayError("--schemas needs a json workload, such as json:64.")
         schemas = tuple(map(json.dumps, read_schemas(schemas_path)))
         workloads = [workload._replace(schemas=schemas) for workload in workloads]
-    if repeats is None:
-        repeats = 1 if on_host else 3
-    _check_options(flags, repeats, json_path)
-    flags = _with_dotted_compilation_config(flags)
-
-    results: dict[str, Any] = {
-        "format": FORMAT,
-        "model": model,
-        "flags": _without_secrets(flags),
-        "device": "host" if on_host else _gpu_name(),
-        "versions": {
-            n: importlib.metadata.version(n) for n in ("vllm", "vllm-overlay")
-        },
-        "schemas": schemas_path and schemas_path.name,
-        "servers": {},
-    }
-    common = ["--max-num-seqs=256", "--disable-uvicorn-access-log"]
-    common += _HOST_FLAGS if on_host else _GPU_FLAGS
-    measure = _measure_host if on_host else _measure_gpu
-    contenders = _contenders(on_host, settings.steps)
-    columns = *Progress.get_default_columns()[:3], TimeElapsedColumn()
-
-    with (
-        Client() as client,
-        Progress(*columns, console=Console(stderr=True)) as progress,
-    ):
-        if on_host:  # In another process, since it imports vLLM's runner.
+    if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
+        raise OverlayError(
+            f"--json needs a file in a folder that exists, not {json_path}."
+        )
+    comparison = Comparison(model, [*_CUT_DOWN * on_host, *flags], workloads, repeats)
+    results = comparison.results
+    results["schemas"] = schemas_path and schemas_path.name
+    if on_host:
+        with Client() as pool:  # In another process, since it imports vLLM's runner.
             results["grammar_wait"] = {
-                str(w): client.submit(
-                    measure_grammar_wait, model, w.requests(0)
-                ).result()
+                str(w): pool.submit(measure_grammar_wait, model, w.requests(0)).result()
                 for w in workloads
-                if w.has_grammar
+                if w.has_grammar and w.interface == "completions"
             }
-        task = progress.add_task("", total=len(contenders) * (len(workloads) + 1))
-        for name, own_flags, env in contenders:
-            progress.update(task, description=f"{name}: starting")
-            env = env | {"VLLM_SERVER_DEV_MODE": "1"}
-            with serve(model, [*common, *own_flags, *flags], env) as server:
-                progress.console.print(
-                    f"{name}: ready in {server.startup_seconds:.0f} s"
-                )
-                rows: dict[str, Any] = {}
-                results["servers"][name] = {
-                    "startup_seconds": server.startup_seconds,
-                    "workloads": rows,
-                }
-                if schemas_path and name == "stock":
-                    served = tuple(filter(functools.partial(_serves, server), schemas))
-                    if not served:
-                        raise OverlayError(
-                            f"vLLM refuses all schemas in {schemas_path}."
-                        )
-                    progress.console.print(
-                        f"vLLM takes {len(served)} of {len(schemas)} schemas"
-                    )
-                    workloads = [w._replace(schemas=served) for w in workloads]
-                for workload in workloads:
-                    progress.update(task, description=f"{name}: {workload}", advance=1)
-                    rows[str(workload)] = measure(client, server, workload, repeats)
-                    if json_path:  # Saved as it goes, so a later failure loses nothing.
-                        json_path.write_text(json.dumps(results, indent=1))
-            progress.advance(task)
+    for contender in comparison.contenders:
+        comparison.run(
+            contender,
+            lambda: json_path and json_path.write_text(json.dumps(results, indent=1)),
+        )
     print_report(results)
+
+
+def _kv_blocks(server: Server) -> int:
+    config = next(s for s in server.samples() if s.name == "vllm:cache_config_info")
+    return int(config.labels["num_gpu_blocks"])
 
 
 def _serves(server: Server, schema: str) -> bool:
@@ -151,59 +193,6 @@ def _serves(server: Server, schema: str) -> bool:
             raise
         return False
     return True
-
-
-def _measure_gpu(
-    client: Client, server: Server, workload: Workload, repeats: int
-) -> Any:
-    def run(seed: int) -> Any:
-        sample = client.measure(
-            server.url, workload.requests(seed), workload.concurrency
-        )
-        return dataclasses.asdict(sample)
-
-    run(-1)  # Warms up, and caches the shared prefix.
-    runs = [run(seed) for seed in range(repeats)]
-    # The profiler slows the host, so it has a pass of its own.
-    server.call_worker("start_gpu_probe")
-    tokens = run(repeats)["tokens"]
-    busy_seconds = server.call_worker("stop_gpu_probe")["busy_seconds"]
-    return {"runs": runs, "gpu_seconds_per_token": busy_seconds / tokens}
-
-
-def _measure_host(
-    client: Client, server: Server, workload: Workload, repeats: int
-) -> Any:
-    def run(mode: str, seed: int, max_tokens: int) -> Any:
-        server.call_worker("start_meter", mode)
-        client.measure(
-            server.url, workload.requests(seed, max_tokens), workload.concurrency
-        )
-        return server.call_worker("stop_meter")
-
-    counts = run("count", -1, _HOST_COUNTED_TOKENS)
-    return {
-        "counts": counts,
-        "timings": [run("time", s, _HOST_TIMED_TOKENS) for s in range(repeats)],
-    }
-
-
-def _check_options(flags: Sequence[str], repeats: int, json_path: Path | None) -> None:
-    if repeats < 1:
-        raise OverlayError("--repeats must be at least 1.")
-    for flag in flags:
-        if (name := _flag_name(flag)) in _OWN_FLAGS:
-            raise OverlayError(
-                f"The benchmark runs private servers, so leave out {name}."
-            )
-    if json_path and (json_path.is_dir() or not json_path.parent.is_dir()):
-        raise OverlayError(
-            f"--json needs a file in a folder that exists, not {json_path}."
-        )
-
-
-def _flag_name(flag: str) -> str:
-    return flag.partition("=")[0].replace("_", "-")
 
 
 def _with_dotted_compilation_config(flags: Sequence[str]) -> list[str]:
@@ -221,15 +210,6 @@ def _with_dotted_compilation_config(flags: Sequence[str]) -> list[str]:
             raise OverlayError(f"{prefix} needs a JSON object: {error}") from error
         result += [f"{prefix}.{key}={json.dumps(item)}" for key, item in settings]
     return result
-
-
-def _without_secrets(flags: Sequence[str]) -> list[str]:
-    names = list(map(_flag_name, flags))
-    return [
-        flag
-        for flag, name, previous in zip(flags, names, ["", *flags])
-        if name != "--hf-token" and previous.replace("_", "-") != "--hf-token"
-    ]
 
 
 def _gpu_name() -> str:

@@ -1,13 +1,16 @@
 """The requests that a workload sends. `name:N` keeps N of them in flight."""
 
+import itertools
 import random
+import re
+import string
 from typing import Any, NamedTuple
 
 from vllm_overlay.errors import OverlayError
 
 Body = dict[str, Any]
 
-_TOKEN_IDS = range(16, 512)  # Ordinary tokens in any vocabulary.
+TOKEN_IDS = range(16, 512)  # Ordinary tokens in any vocabulary.
 _RECORD_FIELDS = {
     "id": {"type": "integer"},
     "name": {"type": "string"},
@@ -33,10 +36,15 @@ class Shape(NamedTuple):
     sampling: Body
     rounds: int = 1  # requests for each one in flight
     shared_tokens: int = 0
+    only_the_first: Body | None = None  # more sampling, for one request
+
+
+def _plain(**sampling: Any) -> Shape:
+    return Shape((32, 32), (256, 256), {"temperature": 0} | sampling)
 
 
 SHAPES = {
-    "greedy": Shape((32, 32), (256, 256), {"temperature": 0}),
+    "greedy": _plain(),
     "chat": Shape((64, 512), (32, 192), {"temperature": 0.7, "top_p": 0.9}, rounds=3),
     "agent": Shape((2, 48), (16, 64), {"temperature": 0}, rounds=6, shared_tokens=1024),
     "json": Shape(
@@ -48,49 +56,92 @@ SHAPES = {
             "ignore_eos": False,
         },
     ),
+    "logprobs": _plain(logprobs=5),
+    "penalties": _plain(presence_penalty=0.5, repetition_penalty=1.2),
+    "choices": _plain(n=4, temperature=1),
+    "long": Shape((7900, 7900), (256, 256), {"temperature": 0}),
+    "odd": _plain()._replace(only_the_first={"logprobs": 1, "logprob_token_ids": [16]}),
 }
+INTERFACES = "completions", "completions-whole", "chat", "chat-whole", "generate"
+_SYNTAX = re.compile(r"(\w+):(\d+)(?:/([\w-]+))?(?:@(\d+(?:\.\d+)?%?))?", re.ASCII)
 
 
 class Workload(NamedTuple):
     name: str
     concurrency: int
+    interface: str = INTERFACES[0]
+    rate: str | None = None  # requests a second, or a percentage of what stock serves
     schemas: tuple[str, ...] = ()  # as JSON, in place of the built-in one
 
     def __str__(self) -> str:
-        return f"{self.name}:{self.concurrency}"
+        interface = f"/{self.interface}" * (self.interface != INTERFACES[0])
+        rate = f"@{self.rate}" if self.rate else ""
+        return f"{self.name}:{self.concurrency}{interface}{rate}"
 
     @property
     def has_grammar(self) -> bool:
         return "structured_outputs" in SHAPES[self.name].sampling
 
+    @property
+    def is_offline(self) -> bool:
+        return self.interface == "generate"
+
+    @property
+    def num_rows(self) -> int:
+        return self.concurrency * SHAPES[self.name].sampling.get("n", 1)
+
     @classmethod
     def parse(cls, text: str) -> "Workload":
-        name, _, count = text.strip().partition(":")
-        if name not in SHAPES or not count.isdecimal() or not int(count):
+        match = _SYNTAX.fullmatch(text.strip())
+        name, count, interface, rate = match.groups() if match else ("", 0, "", "")
+        workload = cls(name, int(count), interface or INTERFACES[0], rate)
+        if name not in SHAPES or workload.interface not in INTERFACES or not int(count):
             raise OverlayError(
-                f"{text!r} is not a workload. Write NAME:N, such as greedy:64, where "
-                f"NAME is one of {', '.join(SHAPES)} and N is at least 1."
+                f"{text!r} is not a workload. Write NAME:N[/INTERFACE][@RATE], such as "
+                f"greedy:64, where NAME is one of {', '.join(SHAPES)}, N is at least "
+                f"1, and INTERFACE is one of {', '.join(INTERFACES)}."
             )
-        return cls(name, int(count))
+        if rate and (workload.is_offline or not float(rate.rstrip("%"))):
+            raise OverlayError(f"In {text!r}, a rate must be over 0, and go over HTTP.")
+        return workload
 
     def requests(self, seed: int, max_tokens: int | None = None) -> list[Body]:
         """Each seed has its own prompts, so only a shared prefix hits the cache."""
         shape, rng = SHAPES[self.name], random.Random(f"{self} {seed}")
-        shared = random.Random(0).choices(_TOKEN_IDS, k=shape.shared_tokens)
+        shared = random.Random(0).choices(TOKEN_IDS, k=shape.shared_tokens)
         bodies = []
         for index in range(shape.rounds * self.concurrency):
-            prompt = rng.choices(_TOKEN_IDS, k=rng.randint(*shape.prompt_tokens))
+            prompt = rng.choices(TOKEN_IDS, k=rng.randint(*shape.prompt_tokens))
             length = rng.randint(*shape.output_tokens)
             body = {
                 "prompt": shared + prompt,
                 "max_tokens": min(length, max_tokens or length),
                 "ignore_eos": True,
-                "stream": True,
-                "stream_options": {"include_usage": True},
             }
             body |= shape.sampling
             if self.schemas and self.has_grammar:
                 schema = self.schemas[index % len(self.schemas)]
                 body["structured_outputs"] = {"json": schema}
             bodies.append(body)
+        bodies[0] |= shape.only_the_first or {}
+        if self.interface.startswith("chat"):
+            bodies = list(map(_as_chat, bodies))
+        if self.interface in ("completions", "chat"):
+            for body in bodies:
+                body |= {"stream": True, "stream_options": {"include_usage": True}}
         return bodies
+
+
+def _as_chat(body: Body) -> Body:
+    """A one-letter word is one token, in any vocabulary."""
+    words = (string.ascii_lowercase[id_ % 26] for id_ in body.pop("prompt"))
+    body["messages"] = [{"role": "user", "content": " ".join(words)}]
+    if "logprobs" in body:
+        body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
+    return body
+
+
+def arrival_times(count: int, rate: float, seed: int) -> list[float]:
+    """A Poisson process, the same for every server."""
+    rng = random.Random(seed)
+    return list(itertools.accumulate(rng.expovariate(rate) for _ in range(count)))

@@ -83,10 +83,26 @@ def _require_nothing_to_lose(destination: Path, pin: Pin) -> None:
 def _commit_base(scratch: Path, series: Series, source: str | None) -> Path:
     pin = series.pin
     if source is None:
+        if not pin.sdist_sha256:
+            raise OverlayError(
+                f"The pin names no sdist. Pass --from a source of {pin.tag}."
+            )
         # Imported here: its HTTP client would slow every other command down.
         from vllm_overlay.series.sdist import fetch_sdist
 
         source = str(fetch_sdist(pin))
+    repository = commit_source(scratch, source, pin)
+    status = read_status(Target(repository, pin.version), series)
+    if status.state != State.CLEAN:
+        names = status.names(State.MODIFIED, State.APPLIED, State.OUTDATED)
+        raise OverlayError(
+            f"{source} is not unpatched vLLM {pin.tag}: {', '.join(names)} differ."
+        )
+    return repository
+
+
+def commit_source(scratch: Path, source: str, pin: Pin) -> Path:
+    """A new repository in `scratch`, whose one commit is an archive or a git tag."""
     if os.path.isfile(source):
         repository = _unpack(Path(source), scratch)
         git(repository, "init", "--quiet")
@@ -98,13 +114,6 @@ def _commit_base(scratch: Path, series: Series, source: str | None) -> Path:
         fetch = ("fetch", "--quiet", "--depth=1", "--no-tags", "--", location)
         git(repository, *fetch, f"refs/tags/{pin.tag}", user_config=True)
         git(repository, "read-tree", "--reset", "-u", "FETCH_HEAD")
-
-    status = read_status(Target(repository, pin.version), series)
-    if status.state != State.CLEAN:
-        names = status.names(State.MODIFIED, State.APPLIED, State.OUTDATED)
-        raise OverlayError(
-            f"{source} is not unpatched vLLM {pin.tag}: {', '.join(names)} differ."
-        )
     git(repository, "checkout", "--quiet", "--orphan", BRANCH)
     git(repository, "commit", "--quiet", "--message", _base_subject(pin))
     git(repository, "update-ref", BASE_REF, "HEAD")

@@ -6,7 +6,7 @@ from pathlib import Path
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.series.files import Write, locked, replace_files
 from vllm_overlay.series.git import BASE_REF, SAVED_REF, git, require_checkout
-from vllm_overlay.series.patches import parse_series, read_pin
+from vllm_overlay.series.patches import Pin, parse_series, read_pin
 
 # Everything that git's version or a repository's settings could vary is spelled out.
 _FORMAT = (
@@ -21,7 +21,15 @@ def export_series(checkout: Path, directory: Path) -> list[str]:
     """Returns the names of the patches, in order."""
     pin = read_pin(directory)
     require_checkout(checkout)
-    commits = f"{BASE_REF}..HEAD"
+    texts = format_series(checkout, pin, BASE_REF)
+    write_series(directory, texts)
+    git(checkout, "update-ref", SAVED_REF, "HEAD")
+    return list(texts)
+
+
+def format_series(checkout: Path, pin: Pin, base: str) -> dict[str, str]:
+    """The text of each commit since `base`, by the name of its patch."""
+    commits = f"{base}..HEAD"
     if git(checkout, "rev-list", "--merges", commits):
         raise OverlayError(
             f"{checkout} has a merge commit, which no patch can hold. "
@@ -32,11 +40,12 @@ def export_series(checkout: Path, directory: Path) -> list[str]:
         paths = sorted(Path(folder).iterdir())
         texts = {path.name: path.read_text(encoding="utf-8") for path in paths}
     parse_series(pin, texts)  # Refuses what `apply` could not use.
+    return texts
 
+
+def write_series(directory: Path, texts: dict[str, str]) -> None:
     writes: list[Write] = [(directory / name, texts[name].encode()) for name in texts]
     writes.append((directory / "series", "".join(f"{n}\n" for n in texts).encode()))
     with locked(directory):
         dropped = [p for p in directory.glob("[0-9]*.patch") if p.name not in texts]
         replace_files(directory, writes + [(path, None) for path in dropped])
-    git(checkout, "update-ref", SAVED_REF, "HEAD")
-    return list(texts)

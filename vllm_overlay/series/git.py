@@ -8,6 +8,7 @@ from vllm_overlay.errors import OverlayError
 
 BASE_REF = "refs/tags/overlay-base"  # the commit that holds unpatched vLLM
 SAVED_REF = "refs/overlay/saved"  # the last commit known to be in `patches/`
+REBASE_STATE = ".git/overlay-rebase.json"  # there while a rebase is under way
 
 _REPRODUCIBLE = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"} | {
     f"GIT_{role}_{field}": value
@@ -44,6 +45,14 @@ def git(
     return result.stdout
 
 
+def succeeds(repository: Path, *arguments: str) -> bool:
+    try:
+        git(repository, *arguments)
+    except OverlayError:
+        return False
+    return True
+
+
 def require_checkout(destination: Path) -> None:
     """Refuse a folder that `checkout` did not make, or that has uncommitted work."""
     if not (
@@ -52,6 +61,11 @@ def require_checkout(destination: Path) -> None:
         raise OverlayError(
             f"{destination} is not a checkout made by scripts/apply.sh. "
             "Name one, or give that script a new folder."
+        )
+    if (destination / REBASE_STATE).exists():
+        raise OverlayError(
+            f"A rebase is under way in {destination}. End it with `vllm-overlay rebase "
+            "--continue` or `--abort`."
         )
     if changes := git(destination, "status", "--porcelain", "--untracked-files=no"):
         raise OverlayError(

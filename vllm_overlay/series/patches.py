@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import re
 import tomllib
 from dataclasses import dataclass
@@ -29,7 +30,11 @@ def blob_hash(content: bytes | None) -> str:
 class Pin:
     version: str
     tag: str
-    sdist_sha256: str
+    sdist_sha256: str  # empty if the release came from git
+
+    def to_toml(self) -> str:
+        lines = (f"{key} = {json.dumps(value)}\n" for key, value in vars(self).items())
+        return "# The vLLM release that the series applies to.\n" + "".join(lines)
 
 
 @dataclass(frozen=True)
@@ -99,9 +104,14 @@ def read_pin(directory: Path) -> Pin:
         ) from error
 
 
+def read_list(path: Path) -> list[str]:
+    """One entry a line. `#` begins a comment."""
+    lines = _read(path).splitlines()
+    return [entry for line in lines if (entry := line.partition("#")[0].strip())]
+
+
 def read_series(directory: Path) -> Series:
-    lines = _read(directory / "series").splitlines()
-    names = [name for line in lines if (name := line.partition("#")[0].strip())]
+    names = read_list(directory / "series")
     texts = {}
     for name in names:
         if name in texts:

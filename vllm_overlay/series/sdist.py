@@ -16,9 +16,10 @@ from vllm_overlay.series.patches import Pin
 
 
 def fetch_sdist(pin: Pin) -> Path:
+    """A pin with no hash takes what the index has, and checks the index's own hash."""
     cache = user_cache_path("vllm-overlay", ensure_exists=True)
     cached = cache / f"vllm-{pin.version}.tar.gz"
-    if cached.exists() and _sha256(cached) == pin.sdist_sha256:
+    if cached.exists() and sha256_of(cached) == pin.sdist_sha256:
         return cached
 
     finder = PackageFinder(
@@ -33,7 +34,7 @@ def fetch_sdist(pin: Pin) -> Path:
             download = download_link(finder.session, package.link, Path(folder))
         except (OSError, UnpackError) as error:
             raise OverlayError(f"Cannot download vLLM: {error}. {way_out}") from error
-        if (found := _sha256(download)) != pin.sdist_sha256:
+        if pin.sdist_sha256 not in ("", found := sha256_of(download)):
             raise OverlayError(
                 f"The sdist of vllm {pin.version} has sha256 {found}, but the pin "
                 f"says {pin.sdist_sha256}. {way_out}"
@@ -43,7 +44,7 @@ def fetch_sdist(pin: Pin) -> Path:
         return download.replace(cached)
 
 
-def _sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

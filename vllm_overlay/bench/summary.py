@@ -1,0 +1,130 @@
+"""Sets a suite's results beside the targets, and draws them."""
+
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pygal
+from rich import box
+from rich.table import Table
+
+from vllm_overlay.bench.report import CONSOLE, median_of, print_report, token_rates
+
+_GAP_FLOOR_MS = 25
+
+
+class Row(NamedTuple):
+    label: str
+    role: str
+    by_server: dict[str, Any]
+
+    def rate(self, server: str) -> float:
+        return statistics.median(token_rates(self.by_server[server]))
+
+    def over_stock(self, key: str, floor: float = 0) -> float:
+        ours, theirs = (median_of(self.by_server[n], key) for n in ("overlay", "stock"))
+        return ours / max(theirs, floor)
+
+
+class Target(NamedTuple):
+    name: str
+    bound: float
+    is_floor: bool
+    values: dict[str, float]  # by row; the worst one counts
+
+
+def _finished(suite: dict[str, Any], servers: list[str]) -> dict[str, Any]:
+    return {
+        name: results
+        for name, results in suite["deployments"].items()
+        if [len(results["servers"].get(s, {}).get("workloads", ())) for s in servers]
+        == [len(results["roles"])] * len(servers)
+    }
+
+
+def _rows(finished: dict[str, Any]) -> Iterator[Row]:
+    for name, results in finished.items():
+        for workload, role in results["roles"].items():
+            rows = {k: v["workloads"][workload] for k, v in results["servers"].items()}
+            yield Row(f"{name} {workload}", role, rows)
+
+
+def _targets(finished: dict[str, Any], num_suite_rows: int) -> Iterator[Target]:
+    def each(role: str, figure: Any) -> dict[str, float]:
+        return {row.label: figure(row) for row in _rows(finished) if row.role == role}
+
+    def speed_up(row: Row, *others: str) -> float:
+        return row.rate("overlay") / max(map(row.rate, ("stock", *others)))
+
+    def gpu_seconds(row: Row, server: str = "overlay") -> float:
+        return row.by_server[server]["gpu_seconds_per_token"]
+
+    def by_server(key: str, names: Any) -> dict[str, float]:
+        servers = {name: finished[name]["servers"] for name in finished.keys() & names}
+        return {n: s["overlay"][key] / s["stock"][key] for n, s in servers.items()}
+
+    for name, bound, others in ("stock", 2.5, ()), ("tuned stock", 2, ("tuned",)):
+        ratios = [speed_up(r, *others) for r in _rows(finished) if r.role == "suite"]
+        is_whole = len(ratios) == num_suite_rows
+        mean = {"": statistics.geometric_mean(ratios)} if is_whole else {}
+        yield Target(f"geometric mean, over {name}", bound, True, mean)
+    busy = each("suite", lambda row: row.rate("overlay") * gpu_seconds(row))
+    yield Target("share of time that the GPU is busy", 0.9, True, busy)
+    cost = each("suite", lambda row: gpu_seconds(row) / gpu_seconds(row, "stock"))
+    yield Target("GPU time per token, over stock", 1.05, False, cost)
+    yield Target("guard rows, over stock", 0.98, True, each("guard", speed_up))
+    yield Target("other rows, over stock", 1, True, each("other", speed_up))
+    first = each("latency", lambda row: row.over_stock("first_token_ms"))
+    yield Target("time to first token, over stock", 1.1, False, first)
+    gap = each("latency", lambda row: row.over_stock("gap_p99_ms", _GAP_FLOOR_MS))
+    yield Target(f"p99 gap, over stock or {_GAP_FLOOR_MS} ms", 1, False, gap)
+    start = by_server("startup_seconds", ["latency"])
+    yield Target("warm start-up, over stock", 1.15, False, start)
+    yield Target(
+        "KV capacity, over stock", 0.98, True, by_server("kv_blocks", finished)
+    )
+
+
+def print_summary(suite: dict[str, Any], servers: list[str], num_rows: int) -> None:
+    finished = _finished(suite, servers)
+    for results in finished.values():
+        print_report(results)
+    if "tuned" not in servers:  # The host platform has no speeds.
+        return
+    table = Table("target", "bound", "worst", "", "where", box=box.SIMPLE_HEAD)
+    for name, bound, is_floor, values in _targets(finished, num_rows):
+        cells = ["", "not measured", ""]
+        if values:
+            where = (min if is_floor else max)(values, key=values.__getitem__)
+            is_met = values[where] >= bound if is_floor else values[where] <= bound
+            cells = [f"{values[where]:.3f}", "met" if is_met else "MISSED", where]
+        table.add_row(name, f"at {'least' if is_floor else 'most'} {bound}", *cells)
+    CONSOLE.print(table)
+
+
+def draw_chart(suite: dict[str, Any], servers: list[str], path: Path) -> None:
+    def launches(row: Row, server: str) -> float:
+        counts = row.by_server[server]["counts"]
+        return counts["launches"] / max(counts["steps"], 1)
+
+    def speed(row: Row, server: str) -> float:
+        return row.rate(server) / row.rate("stock")
+
+    finished = _finished(suite, servers)
+    rows = [row for row in _rows(finished) if row.role != "latency"][::-1]
+    figure, title = launches, "Launches per decode step"
+    if "tuned" in servers:
+        figure, title = speed, "Tokens per second over stock's"
+    devices = ", ".join({results["device"] for results in finished.values()})
+    chart = pygal.HorizontalBar(
+        title=f"{title}, on {devices}",
+        x_labels=[row.label for row in rows],
+        height=160 + 48 * len(rows),
+        legend_at_bottom=True,
+        truncate_label=-1,
+        js=[],
+    )
+    for server in servers:
+        chart.add(server, [round(figure(row, server), 2) for row in rows])
+    chart.render_to_file(path)
