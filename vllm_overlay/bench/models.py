@@ -35,10 +35,11 @@ _COMMON = {
     "eos_token_id": 0,
     "dtype": "bfloat16",
 }
-_CUT_DOWN = {  # EAGLE-3 taps three layers, which differ only from seven up.
-    **dict(zip(_FIELDS, (7, 128, 128, 2, 512))),
+_CUT_DOWN = {
+    **dict(zip(_FIELDS, (2, 128, 128, 2, 512))),
     "num_key_value_heads": 2,
     "head_dim": 64,
+    "eagle_aux_hidden_state_layer_ids": [0, 1, 2],
 }
 
 

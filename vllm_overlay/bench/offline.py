@@ -60,7 +60,7 @@ def _start(flags: list[str], env: Mapping[str, str], log: str) -> None:
 
 def engine_args(serve_flags: list[str]) -> Any:
     from vllm import EngineArgs
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser
+    from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     args = make_arg_parser(FlexibleArgumentParser()).parse_args(serve_flags)
