@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.drafters import drafting_engine
 from tests.support.engine import Engine, assert_same, assert_same_output, core_of
-from tests.support.mixes import greedy
+from tests.support.grammars import guided
+from tests.support.mixes import greedy, random_mix
 
 ROOT = Path(__file__).parents[2]
 JOBS = [greedy([5, 6, 7] * 3, 12), greedy([9, 8], 20, arrives=1, logprobs=1)]
@@ -26,6 +28,32 @@ def test_an_unknown_sampling_parameter_takes_vllms_path(overlay, stock):
     run = overlay.run(jobs)
     assert_same(jobs, run, stock.run(jobs))
     assert run.stock_reasons == {"sampling_parameter"}
+
+
+@pytest.mark.parametrize("method", [None, "draft_model"])
+def test_the_others_still_burst_beside_one_on_vllms_path(models, method):
+    odd = [
+        greedy([7, 8], 25, logprob_token_ids=[5, 6]),
+        greedy([9] * 50, 9, arrives=3, logprobs=25, stop_token_ids=[*range(99)]),
+        guided({"regex": "[a-z]{12}"}, arrives=1, logprobs=22),
+    ]
+    jobs = [*odd, greedy([9, 8], 30, logprobs=3), *random_mix(7, 8)]
+    for job in jobs if method else ():
+        job.params |= {"temperature": 0, "n": 1}
+    with Engine(models("dense"), overlay="0", max_logprobs=30) as engine:
+        expected = engine.run(jobs)
+    options = dict(steps=4, max_logprobs=30, num_gpu_blocks_override=13)
+    with (
+        drafting_engine(models, method, **options)
+        if method
+        else Engine(models("dense"), **options)
+    ) as engine:
+        run = engine.run(jobs)
+    assert_same(jobs, run, expected)
+    assert run.counts["preemptions"] > 0
+    odd_chunks, other_chunks = (run.completions[i, 0].chunks for i in (0, 3))
+    assert len(other_chunks) < len(odd_chunks)
+    assert run.counts["graph"] > run.counts["stock:sampling_parameter"] > 0
 
 
 def test_more_logprobs_than_any_graph_has(overlay):

@@ -27,6 +27,15 @@ def test_one_step_where_the_device_is_the_limit_or_not_yet_timed():
     assert choose_num_steps(0, 0.01, 0.01) == 1
 
 
+def test_beside_a_request_on_vllms_path_only_idle_time_is_filled():
+    host = 0.008
+    assert [pacing.count_free_steps(s, host) for s in (0.0015, 0.003, 0.005)] == [
+        5,
+        2,
+        1,
+    ]
+
+
 def test_a_stall_is_soon_forgotten():
     average = Average()
     for seconds in [0.001, 600, *[0.001] * 12]:

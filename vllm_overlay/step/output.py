@@ -59,7 +59,7 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
                     first_drafts[index] = verified[row]
             is_real = np.hstack([np.arange(decode_len) < counts, is_real])
             logprobs = logprobs and _with_first_step(first, rows, logprobs)
-            # What is left are prompts that have not ended.
+            # The rest are prompts that have not ended, or were sent early.
             req_ids = [*req_ids, *first_rows]
             sampled += [[] for _ in first_rows]
 

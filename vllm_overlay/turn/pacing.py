@@ -33,5 +33,15 @@ def choose_num_steps(
     host_seconds = max(
         (engine_seconds + worker_seconds) * MARGIN, engine_seconds * API_SERVER_COST
     )
-    wanted = math.ceil(host_seconds / step_seconds)
-    return max(1, min(wanted, int(MAX_TURN_SECONDS / step_seconds), MAX_STEPS))
+    return _capped(math.ceil(host_seconds / step_seconds), step_seconds)
+
+
+def count_free_steps(step_seconds: float, host_seconds: float) -> int:
+    """As many as fit in the host's turn, so a request that gets one is not slowed."""
+    if step_seconds <= 0:  # Only a burst is timed.
+        return 2
+    return _capped(int(host_seconds / step_seconds), step_seconds)
+
+
+def _capped(num_steps: int, step_seconds: float) -> int:
+    return max(1, min(num_steps, int(MAX_TURN_SECONDS / step_seconds), MAX_STEPS))

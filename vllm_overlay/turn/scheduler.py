@@ -28,7 +28,7 @@ from vllm_overlay.turn.acceptance import Acceptance
 from vllm_overlay.turn.counting import CountingScheduler
 from vllm_overlay.turn.kv_shortcuts import with_shortcuts
 from vllm_overlay.turn.messages import Burst, Turn, TurnOutput
-from vllm_overlay.turn.pacing import Average, choose_num_steps
+from vllm_overlay.turn.pacing import Average, choose_num_steps, count_free_steps
 
 _OUTPUT_FIELDS = [field.name for field in dataclasses.fields(SchedulerOutput)]
 
@@ -46,6 +46,9 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         self._block_unit = math.gcd(*(manager.block_size for manager in managers))
         self._num_groups = len(managers)
         self._decode_len = 1 + self.num_spec_tokens
+        self._shares_process = (
+            self.parallel_config.distributed_executor_backend == "uni"
+        )
         self._handovers: dict[str, Handover] = {}  # not yet sent
         # Of the turn being settled
         self._acceptance: Acceptance | None = None
@@ -59,8 +62,8 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         if request.request_id not in self.requests:
             self._needs[request.request_id] = needs_of(request)
             if can_hand_over(request):
-                in_process = self.parallel_config.distributed_executor_backend == "uni"
-                self._handovers[request.request_id] = hand_over(request, in_process)
+                handover = hand_over(request, self._shares_process)
+                self._handovers[request.request_id] = handover
         super().add_request(request)
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
@@ -114,9 +117,19 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
                 "vllm-overlay: some steps run on vLLM's own path: %s.", reason
             )
 
+        early_ids = prompt_ids
+        # The scheduler's masks come too late for a first step that a burst follows.
+        is_split = isinstance(choice, str) and not first.has_structured_output_requests
+        if is_split:
+            rows, left_out = self._split(rows)
+            early_ids = prompt_ids + left_out
+            req_ids = [request.request_id for request in rows]
+            choice = self._choose_sampler(req_ids) if rows else None
+
         burst, extra_steps = None, []
         if isinstance(choice, Sampling):
-            extra_steps = self._reserve_steps(first, rows, self._choose_num_steps() - 1)
+            num_steps = self._choose_num_steps(is_split)
+            extra_steps = self._reserve_steps(first, rows, num_steps - 1)
             if opening is None:
                 burst = Burst(req_ids, [steps + 1 for steps in extra_steps], choice)
             elif any(extra_steps):
@@ -141,12 +154,28 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         )
         self.count_turn(turn, max(extra_steps, default=0) + (not reason), reason)
         if burst:
-            self._send_first_tokens_early(turn, prompt_ids)
+            self._send_first_step_early(turn, early_ids)
         return turn
 
     def _choose_sampler(self, req_ids: Collection[str]) -> Sampling | str:
         needs = set(map(self._needs.__getitem__, req_ids))
         return choose_sampler(needs, len(req_ids), self._capabilities)
+
+    def _split(self, rows: list[Request]) -> tuple[list[Request], list[str]]:
+        """The rows that a graph can serve, and the ids of the others."""
+        served = {
+            needs
+            for needs in set(self._needs.values())
+            if isinstance(choose_sampler({needs}, 1, self._capabilities), Sampling)
+        }
+        return (
+            [row for row in rows if self._needs[row.request_id] in served],
+            [
+                row.request_id
+                for row in rows
+                if self._needs[row.request_id] not in served
+            ],
+        )
 
     def _choose_for_mixed(
         self, step: SchedulerOutput, prompt_ids: list[str]
@@ -157,15 +186,17 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
             self._capabilities,
         ) or self._choose_sampler(step.num_scheduled_tokens)
 
-    def _choose_num_steps(self) -> int:
+    def _choose_num_steps(self, is_split: bool) -> int:
         if self._fixed_steps is not None:
             return self._fixed_steps
         if self._inflight_prefills:
             # Decoding beside the prompt's next chunk costs the device nothing.
             return 1
-        return choose_num_steps(
-            self._step_seconds, self._engine_time.seconds, self._worker_seconds
-        )
+        times = self._engine_time.seconds, self._worker_seconds
+        if is_split:  # Workers in other processes overlap with the scheduler.
+            host_seconds = sum(times) if self._shares_process else max(times)
+            return count_free_steps(self._step_seconds, host_seconds)
+        return choose_num_steps(self._step_seconds, *times)
 
     def _reserve_steps(
         self, first: SchedulerOutput, rows: list[Request], wanted: int
@@ -224,10 +255,10 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
                 output.new_block_ids_to_zero or []
             ) + to_zero
 
-    def _send_first_tokens_early(self, turn: Turn, prompt_ids: list[str]) -> None:
+    def _send_first_step_early(self, turn: Turn, req_ids: list[str]) -> None:
         early = {
             req_id: turn.num_scheduled_tokens[req_id]
-            for req_id in prompt_ids
+            for req_id in req_ids
             if not self.requests[req_id].is_prefill_chunk
         }
         if not early:
