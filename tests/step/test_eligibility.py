@@ -30,12 +30,25 @@ def test_an_unknown_sampling_parameter_takes_vllms_path(overlay, stock):
     assert run.stock_reasons == {"sampling_parameter"}
 
 
-@pytest.mark.parametrize("method", [None, "draft_model"])
-def test_the_others_still_burst_beside_one_on_vllms_path(models, method):
+@pytest.mark.parametrize(
+    ("method", "executor"), [(None, "uni"), ("draft_model", "uni"), (None, "mp")]
+)
+def test_the_others_still_burst_beside_one_on_vllms_path(models, method, executor):
     odd = [
         greedy([7, 8], 25, logprob_token_ids=[5, 6]),
         greedy([9] * 50, 9, arrives=3, logprobs=25, stop_token_ids=[*range(99)]),
         guided({"regex": "[a-z]{12}"}, arrives=1, logprobs=22),
+        # xgrammar lacks this, so its masks come from the scheduler.
+        guided(
+            {
+                "json": {
+                    "items": {"type": "integer", "multipleOf": 7},
+                    "type": "array",
+                    "minItems": 9,
+                }
+            },
+            logprobs=1,
+        ),
     ]
     jobs = [*odd, greedy([9, 8], 30, logprobs=3), *random_mix(7, 8)]
     for job in jobs if method else ():
@@ -43,6 +56,7 @@ def test_the_others_still_burst_beside_one_on_vllms_path(models, method):
     with Engine(models("dense"), overlay="0", max_logprobs=30) as engine:
         expected = engine.run(jobs)
     options = dict(steps=4, max_logprobs=30, num_gpu_blocks_override=13)
+    options["distributed_executor_backend"] = executor
     with (
         drafting_engine(models, method, **options)
         if method
@@ -51,9 +65,9 @@ def test_the_others_still_burst_beside_one_on_vllms_path(models, method):
         run = engine.run(jobs)
     assert_same(jobs, run, expected)
     assert run.counts["preemptions"] > 0
-    odd_chunks, other_chunks = (run.completions[i, 0].chunks for i in (0, 3))
+    odd_chunks, other_chunks = (run.completions[i, 0].chunks for i in (3, 4))
     assert len(other_chunks) < len(odd_chunks)
-    assert run.counts["graph"] > run.counts["stock:sampling_parameter"] > 0
+    assert "structured_output" in run.stock_reasons
 
 
 def test_more_logprobs_than_any_graph_has(overlay):

@@ -1,7 +1,9 @@
 """vLLM's GPU model runner, which also runs the bursts that the scheduler plans."""
 
+import contextlib
 import copy
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,44 +31,57 @@ class BurstRunner(RaggedRunner):
         self.launches = LaunchQueue(defers=executor == "uni")
         self._staged: Staged | None = None
         self._pending: tuple[Turn, Opening | None] | None = None
-        self._turn_start = 0.0
+        self._turn_seconds = 0.0
         self._launch_time = Average()
 
-    # A turn: the engine calls these two, one straight after the other.
+    # A turn: the engine calls these two in order. If it has masks of its own for the
+    # first step, it calls `sample_tokens` once with those, and again for the burst.
 
     @torch.inference_mode()
     def execute_model(
         self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
     ) -> Any:
-        self._turn_start = time.perf_counter()
-        if not isinstance(turn := scheduler_output, Turn):
+        self._turn_seconds = 0.0
+        with self._timed():
+            turn = scheduler_output if isinstance(scheduler_output, Turn) else None
+            self._pending = (turn, None) if turn else None
+            if turn and not isinstance(turn.opening, str):
+                return self._opened(turn, self.launches.submit(self._open(turn)))
             self.launches.drain()
-            return super().execute_model(scheduler_output, *args, **kwargs)
-
-        if isinstance(turn.opening, str):
-            self.launches.drain()
-            super().execute_model(turn, *args, **kwargs)
-            output = self._sample_as_vllm(None)
-        else:
-            output = self.launches.submit(self._open(turn))
-        sent_early = turn.early_part.num_scheduled_tokens if turn.early_part else ()
-        self._pending = turn, Opening(output, sent_early) if turn.opening else None
-        return output if sent_early else None
+            output = super().execute_model(scheduler_output, *args, **kwargs)
+            if turn and not turn.has_structured_output_requests:
+                return self._opened(turn, self._sample_as_vllm(None))
+            return output
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> Any:
         (turn, opening), self._pending = self._pending or (None, None), None
-        if turn is None:
-            output = self._sample_as_vllm(grammar_output)
-        elif turn.burst is None:
-            assert opening is not None
-            output = opening.output
-        else:
-            output = self.launches.submit(self._burst(turn, opening))
+        with self._timed():
+            if turn is None:
+                output = self._sample_as_vllm(grammar_output)
+            elif turn.opening and opening is None:
+                return self._opened(turn, self._sample_as_vllm(grammar_output))
+            elif turn.burst is None:
+                assert opening is not None
+                output = opening.output
+            else:
+                output = self.launches.submit(self._burst(turn, opening))
         # Neither the warm-up nor waiting on a grammar's steps is any guide.
         if self.graphed_step is not None and self.guide.readback is None:
-            self._launch_time.add(time.perf_counter() - self._turn_start)
+            self._launch_time.add(self._turn_seconds)
         return output
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._turn_seconds += time.perf_counter() - start
+
+    def _opened(self, turn: Turn, output: Any) -> Any:
+        """Keep the first step's output for the burst. Returns it if due early."""
+        sent_early = turn.early_part.num_scheduled_tokens if turn.early_part else ()
+        self._pending = turn, Opening(output, sent_early) if turn.opening else None
+        return output if sent_early else None
 
     def launch_deferred_steps(self) -> None:
         self.launches.drain()

@@ -118,9 +118,7 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
             )
 
         early_ids = prompt_ids
-        # The scheduler's masks come too late for a first step that a burst follows.
-        is_split = isinstance(choice, str) and not first.has_structured_output_requests
-        if is_split:
+        if is_split := isinstance(choice, str):
             rows, left_out = self._split(rows)
             early_ids = prompt_ids + left_out
             req_ids = [request.request_id for request in rows]
