@@ -148,6 +148,20 @@ def test_a_copy_that_does_not_wait_for_its_source_is_refused():
 
 
 @emulated
+def test_a_new_tensor_owes_no_wait_for_the_freed_one_at_its_address():
+    from vllm_overlay.host.streams import kernel
+
+    side, used, num_reused = torch.cuda.Stream(), set(), 0
+    for _ in range(200):
+        tensor = on_device(7)
+        num_reused += tensor.data_ptr() in used
+        _download(tensor, side)[1].synchronize()
+        kernel(torch.Tensor.zero_)(tensor)
+        used.add(tensor.data_ptr())
+    assert num_reused
+
+
+@emulated
 def test_a_side_copy_sees_a_later_replay_unless_that_waits_for_it():
     main, side = torch.cuda.current_stream(), torch.cuda.Stream()
     for is_ordered, expected in (False, 2), (True, 1):

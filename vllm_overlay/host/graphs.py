@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from vllm_overlay.host import streams
-from vllm_overlay.host.memory import address, spoil, tensors_in
+from vllm_overlay.host.memory import spoil, storages_in
 from vllm_overlay.host.recorder import Node
 
 Pool = tuple[int, int]
@@ -39,7 +39,8 @@ class CUDAGraph:
     def reset(self) -> None:
         self._nodes: list[Node] = []
         self._temporaries: list[torch.Tensor] = []
-        self._addresses: set[int] | None = None  # Set once the capture has ended.
+        # Set once the capture has ended.
+        self._storages: set[torch.UntypedStorage] | None = None
 
     def add(self, node: Node) -> None:
         self._nodes.append(node)
@@ -60,14 +61,14 @@ class CUDAGraph:
 
     def capture_end(self) -> None:
         streams.set_capture(None)
-        self._addresses = set(map(address, tensors_in([n[1:] for n in self._nodes])))
+        self._storages = set(storages_in([node[1:] for node in self._nodes]))
 
     def replay(self) -> None:
         if streams.is_capturing():
             self.block("a replay")
-        if self._addresses is None:
+        if self._storages is None:
             raise RuntimeError("this graph has not been captured")
-        streams.launch(Node(self._run, (), {}, []), self._addresses)
+        streams.launch(Node(self._run, (), {}, []), self._storages)
 
     def _run(self) -> None:
         for node in self._nodes:

@@ -5,7 +5,7 @@ arguments, the string "cpu" is the host and a `torch.device` is the device, whic
 how vLLM spells them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,12 @@ def mark_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def storages_in(tree: Any) -> Iterator[torch.UntypedStorage]:
+    yield from (tensor.untyped_storage() for tensor in tensors_in(tree))
 
 
 def spoil(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vllm_overlay.host.memory import address, mark_host, on_host, tensors_in
+from vllm_overlay.host.memory import mark_host, on_host, storages_in, tensors_in
 
 aten = torch.ops.aten
 ALLOCATORS = frozenset(
@@ -80,7 +80,7 @@ class _CountOperations(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
         # `to`, `contiguous` and `reshape` pass for views even when they copy.
-        aliases = is_view(op) and {*map(address, outputs)} <= {*map(address, inputs)}
+        aliases = is_view(op) and {*storages_in(outputs)} <= {*storages_in(inputs)}
         if aliases or op.overloadpacket in ALLOCATORS:
             return result
         may_upload = op.overloadpacket in (aten.to, aten._to_copy)

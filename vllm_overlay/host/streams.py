@@ -11,12 +11,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from vllm_overlay.host import meter
-from vllm_overlay.host.memory import address, tensors_in
+from vllm_overlay.host.memory import storages_in
 from vllm_overlay.host.meter import aten
 from vllm_overlay.host.recorder import HostFactories, Node, Recorder, Sink
 
@@ -53,7 +54,8 @@ class Stream:
             aten._to_copy.default,
         ):
             source = node.args[1 if node.function is aten.copy_.default else 0]
-            if _default_launches.last_use.get(address(source), 0) > self._seen_launch:
+            last_use = _default_launches.last_use.get(source.untyped_storage(), 0)
+            if last_use > self._seen_launch:
                 raise StreamOrderError(
                     "a side stream copies a tensor that the default stream uses, "
                     "without waiting for that stream"
@@ -63,7 +65,7 @@ class Stream:
             self._num_added += 1
 
     def allocated(self, tensor: torch.Tensor) -> None:
-        _default_launches.last_use.pop(address(tensor), None)
+        pass
 
     def block(self, what: str) -> None:
         meter.count_wait()
@@ -141,7 +143,8 @@ class _Launches:
 
     def __init__(self) -> None:
         self.count = 0
-        self.last_use: dict[int, int] = {}
+        # Not by address, which passes to a new tensor once the old one is freed.
+        self.last_use = WeakKeyDictionary[torch.UntypedStorage, int]()
 
 
 class _Thread(threading.local):
@@ -195,7 +198,7 @@ def synchronize(device: Any = None) -> None:
         stream.run_pending()
 
 
-def launch(node: Node, addresses: Iterable[int]) -> None:
+def launch(node: Node, storages: Iterable[torch.UntypedStorage]) -> None:
     meter.count_launch()
     if _thread.sink is not None:
         _thread.sink.add(node)
@@ -203,7 +206,7 @@ def launch(node: Node, addresses: Iterable[int]) -> None:
     with running_on_device():
         _default_launches.count += 1
         _default_launches.last_use.update(
-            dict.fromkeys(addresses, _default_launches.count)
+            dict.fromkeys(storages, _default_launches.count)
         )
         node.run()
 
@@ -217,13 +220,9 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
             node = Node.freeze(function, args, kwargs)
         else:
             node = Node(function, args, kwargs, [])
-        launch(node, _addresses(node))
+        launch(node, storages_in(node[1:]))  # Lazy, so it counts as device work.
 
     return launch_kernel
-
-
-def _addresses(node: Node) -> Iterator[int]:
-    yield from map(address, tensors_in(node[1:]))  # Lazy, so it counts as device work.
 
 
 def _refuse_in_capture(what: str) -> None:
