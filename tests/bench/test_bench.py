@@ -119,7 +119,13 @@ def test_agent_requests_share_only_their_prefix():
 
 def test_each_json_request_takes_the_next_schema(tmp_path):
     path = tmp_path / "schemas.jsonl"
-    lines = ["# mine", '{"type": "null"}', "", '{"name": "n", "schema": {"const": 1}} ']
+    lines = [
+        "# mine",
+        "// too",
+        '{"type": "null"}',
+        "",
+        '{"name": "n", "schema": {"const": 1}} ',
+    ]
     path.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     schemas = tuple(map(json.dumps, read_schemas(path)))
     bodies = Workload("json", 3, schemas=schemas).requests(0)

@@ -8,14 +8,14 @@ from vllm_overlay.errors import OverlayError
 
 
 def read_schemas(path: Path) -> list[dict[str, Any]]:
-    """One a line, bare or under the key "schema". `#` begins a comment line."""
+    """One a line, bare or under the key "schema". `#` or `//` begins a comment."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except (OSError, UnicodeError) as error:
         raise OverlayError(f"Cannot read schemas from {path}: {error}") from error
     schemas = []
     for number, line in enumerate(map(str.strip, lines), 1):
-        if not line or line.startswith("#"):
+        if not line or line.startswith(("#", "//")):
             continue
         try:
             entry = json.loads(line)
