@@ -38,6 +38,7 @@ def bench(models, tmp_path, workloads):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="set VLLM_OVERLAY_DEVICE=host to run it")
+@pytest.mark.release
 def test_a_decode_step_takes_at_most_five_launches_and_no_wait(
     models, tmp_path, capsys
 ):

@@ -129,6 +129,7 @@ def _run_with_faults(llm, jobs):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.release
 def test_ten_thousand_tokens_with_faulty_snapshots_and_two_stages(models):
     """Synthetic acceptance takes nearly every draft that the device is left with."""
     pattern = "([0-4][a-e]){125}"  # A draft is valid only in its own place.

@@ -10,6 +10,7 @@ from tests.support.engine import (
     assert_same,
     count_launches,
 )
+from tests.support.grammars import guided
 from tests.support.mixes import greedy
 from vllm_overlay.bench.workloads import Workload
 
@@ -64,3 +65,12 @@ def test_a_mixed_step_takes_at_most_ten_launches(models):
         counts = engine.call(count_launches, jobs)
     assert counts["mixed_steps"] == 3
     assert 5 <= counts["mixed_launches"] / 3 <= 10
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the host platform counts launches")
+def test_a_deferred_step_counts_for_the_turn_that_planned_it(models):
+    grammar = {"regex": "a{40}"}
+    jobs = [guided(grammar, arrives=2 * i) for i in range(4)]
+    with Engine(models("dense"), steps=4) as engine:
+        counts = engine.call(count_launches, jobs)
+    assert counts["mixed_launches"] / counts["mixed_steps"] >= 7

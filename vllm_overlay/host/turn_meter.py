@@ -3,8 +3,9 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
 
@@ -13,12 +14,16 @@ from vllm_overlay.host.meter import METER
 
 
 @dataclass
-class _DecodeTurn:
+class _Account:
+    launches: int = 0
+    waits: int = 0
+
+
+@dataclass(kw_only=True)
+class _DecodeTurn(_Account):
     rows: int
     steps: int
     tokens: int
-    launches: int = 0
-    waits: int = 0
     cpu_seconds: float | None = None  # until the next turn, if that decodes too
 
 
@@ -36,17 +41,23 @@ class TurnMeter:
         self._turns: list[_DecodeTurn] = []
         self._current: _DecodeTurn | None = None
         self._turn_start = 0.0
-        self._has_prompts = self._is_overlay_turn = self._is_launching = False
-        self._mixed_launches: list[int] = []  # of each step that admitted requests
+        self._mixed_steps: list[_Account] = []  # those that admitted requests
+        self._due: list[_Account] = []  # for the turn's next calls of the worker
+        self._open: list[_Account] = []  # The last of these is being charged.
+        self._launches, self._waits = METER.launches, METER.waits  # already charged
 
     def begin_turn(self, output: SchedulerOutput) -> None:
         # Let the engine's output thread finish. Beside the emulator, which drops the
         # GIL at every operation, it would spend its time on failed wake-ups.
         time.sleep(0.02)
-        self._has_prompts = bool(output.scheduled_new_reqs)
-        if self._has_prompts:
-            self._mixed_launches.append(0)
-        self._is_overlay_turn = hasattr(output, "burst")
+        self._due = []
+        if output.scheduled_new_reqs:
+            self._mixed_steps.append(_Account())
+            # The overlay launches such a step in one call, and its burst in the next.
+            is_whole = (
+                hasattr(output, "burst") and not output.has_structured_output_requests
+            )
+            self._due = self._mixed_steps[-1:] * (1 if is_whole else 2)
         previous, self._current, now = self._current, None, _host_seconds()
         rows = len(output.num_scheduled_tokens)
         num_drafts = sum(map(len, output.scheduled_spec_decode_tokens.values()))
@@ -61,28 +72,49 @@ class TurnMeter:
         burst = getattr(output, "burst", None)
         tokens = getattr(output, "num_tokens_to_settle", output.num_scheduled_tokens)
         self._current = _DecodeTurn(
-            rows, max(burst.num_steps) if burst else 1, sum(tokens.values())
+            rows=rows,
+            steps=max(burst.num_steps) if burst else 1,
+            tokens=sum(tokens.values()),
         )
         self._turns.append(self._current)
         self._turn_start = now
 
+    def launching(self) -> contextlib.AbstractContextManager[None]:
+        """Goes around each call of the worker."""
+        return self._charging(
+            self._due.pop() if self._due else self._current or _Account()
+        )
+
+    def follow(self, job: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
+        """Charge a job to the call that made it, even if it runs in a later turn."""
+        account = self._open[-1]
+
+        def charged() -> Generator[Any, None, Any]:
+            while True:
+                with self._charging(account):
+                    try:
+                        event = next(job)
+                    except StopIteration as end:
+                        return end.value
+                yield event
+
+        return charged()
+
     @contextlib.contextmanager
-    def launching(self) -> Iterator[None]:
-        if self._is_launching:
+    def _charging(self, account: _Account) -> Iterator[None]:
+        counts = self._counts_operations and not self._open
+        self._settle()
+        self._open.append(account)
+        with meter.counting() if counts else contextlib.nullcontext():
             yield
-            return
-        self._is_launching = True
-        launches, waits = METER.launches, METER.waits
-        with meter.counting() if self._counts_operations else contextlib.nullcontext():
-            yield
-        self._is_launching = False
-        if self._has_prompts:
-            self._mixed_launches[-1] += METER.launches - launches
-            # The overlay launches such a step in one call, and its burst in the next.
-            self._has_prompts = not self._is_overlay_turn
-        if self._current:
-            self._current.launches += METER.launches - launches
-            self._current.waits += METER.waits - waits
+        self._settle()
+        self._open.pop()
+
+    def _settle(self) -> None:
+        if self._open:
+            self._open[-1].launches += METER.launches - self._launches
+            self._open[-1].waits += METER.waits - self._waits
+        self._launches, self._waits = METER.launches, METER.waits
 
     def totals(self) -> dict[str, float]:
         """Decode turns count only with a nearly full batch."""
@@ -93,8 +125,8 @@ class TurnMeter:
             "steps": sum(turn.steps for turn in turns),
             "launches": sum(turn.launches for turn in turns),
             "waits": sum(turn.waits for turn in turns),
-            "mixed_steps": len(self._mixed_launches),
-            "mixed_launches": sum(self._mixed_launches),
+            "mixed_steps": len(self._mixed_steps),
+            "mixed_launches": sum(step.launches for step in self._mixed_steps),
             "cpu_seconds": sum(turn.cpu_seconds or 0 for turn in turns),
             "tokens": sum(turn.tokens for turn in turns if turn.cpu_seconds),
         }

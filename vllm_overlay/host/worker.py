@@ -83,7 +83,8 @@ class HostWorker(gpu_worker.Worker):
         )
         if queue := getattr(self.model_runner, "launches", None):
             # Steps with a grammar are launched while their output is awaited.
-            shims.replace(queue, advance=self._turn_meter.launching()(queue.advance))
+            submit, follow = queue.submit, self._turn_meter.follow
+            shims.replace(queue, submit=lambda job: submit(follow(job)))
         if mode == "time":
             # The one large piece of device work that stock runs eagerly.
             state = self.model_runner.model_state
@@ -94,6 +95,6 @@ class HostWorker(gpu_worker.Worker):
         assert self._turn_meter is not None
         vars(self.model_runner.model_state).pop("compute_sample_logits", None)
         if queue := getattr(self.model_runner, "launches", None):
-            del queue.advance
+            del queue.submit
         totals, self._turn_meter = self._turn_meter.totals(), None
         return totals
