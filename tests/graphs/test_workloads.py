@@ -73,4 +73,4 @@ def test_a_deferred_step_counts_for_the_turn_that_planned_it(models):
     jobs = [guided(grammar, arrives=2 * i) for i in range(4)]
     with Engine(models("dense"), steps=4) as engine:
         counts = engine.call(count_launches, jobs)
-    assert counts["mixed_launches"] / counts["mixed_steps"] >= 7
+    assert 7 <= counts["mixed_launches"] / counts["mixed_steps"] <= 10

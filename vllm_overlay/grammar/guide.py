@@ -41,7 +41,7 @@ class Readback:
         drafts: torch.Tensor,  # [max_num_reqs, num_drafts]
     ) -> None:
         self._matching, self._guided = matching, guided
-        self._token_ids = async_copy_to_np(token_ids.contiguous())
+        self._token_ids = async_copy_to_np(token_ids)
         self._drafts = async_copy_to_np(drafts) if drafts.numel() else None
         self.arrived = torch.cuda.Event(blocking=True)
         self.arrived.record()

@@ -87,6 +87,8 @@ class BurstBuffers:
         self.results = zeros(
             MAX_STEPS, max_num_reqs, decode_len, _result_width(MAX_LOGPROBS)
         )
+        # The last step's tokens again, contiguous, so one copy takes them to a grammar.
+        self.step_token_ids = zeros(max_num_reqs, decode_len)
 
     def stage(self, rows: Rows) -> None:
         num_rows, last_tokens = len(rows.slots), np.cumsum(rows.query_lens) - 1

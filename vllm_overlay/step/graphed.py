@@ -123,7 +123,7 @@ class GraphedStep:
         draft_graph = self.drafter and self.drafter.graph(shape, num_rows)
         if not guided:
             self.masks.clear()
-        for step in range(staged.num_steps):
+        for _ in range(staged.num_steps):
             prepare_graph.replay()
             self.manager.run_fullgraph(shape)
             if guided:
@@ -134,7 +134,7 @@ class GraphedStep:
             if draft_graph:
                 draft_graph.replay()
             if guided:
-                guide.read_back(guided, self.buffers.results[step, :num_rows, :, 0])
+                guide.read_back(guided, self.buffers.step_token_ids[:num_rows])
 
     def gather_block_tables(self, staged: Staged) -> None:
         self.runner.block_tables.gather_block_tables(

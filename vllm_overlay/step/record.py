@@ -24,6 +24,7 @@ def _record_step_kernel(
     results_ptr,  # [MAX_STEPS, max_num_reqs, DECODE_LEN, result_width]
     results_step_stride,
     result_width,
+    step_token_ids_ptr,  # [max_num_reqs, DECODE_LEN]
     step_ptr,  # [1]
     steps_left_ptr,  # [max_num_reqs]
     idx_mapping_ptr,  # [max_num_reqs]
@@ -65,6 +66,7 @@ def _record_step_kernel(
         token = tl.load(sampled_ptr + logit, mask=is_sampled, other=-1)
         result_ptr = step_results_ptr + (row * DECODE_LEN + i) * result_width
         tl.store(result_ptr, token, mask=in_batch)
+        tl.store(step_token_ids_ptr + row * DECODE_LEN + i, token, mask=in_batch)
         if i < DECODE_LEN - 1:
             stops = is_parking_id(parking_ids_ptr, slot, token, NUM_PARKING_IDS)
             num_kept = tl.where(stops, tl.minimum(num_kept, i + 1), num_kept)
@@ -107,6 +109,7 @@ def record_step(
         buffers.results,
         buffers.results.stride(0),
         buffers.results.stride(2),
+        buffers.step_token_ids,
         buffers.step,
         buffers.steps_left,
         buffers.idx_mapping,
