@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from vllm_overlay.bench.command import add_bench_options, bench
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.series.checkout import borrow_wheel_files, build_checkout
 from vllm_overlay.series.export import export_series
@@ -17,8 +18,8 @@ from vllm_overlay.series.target import (
     find_target,
     read_status,
     require_pinned_version,
-    why_unpatched,
 )
+from vllm_overlay.verify.command import add_verify_options, verify
 
 _NEXT_STEP = {
     State.CLEAN: "Run `vllm-overlay apply`.",
@@ -115,41 +116,7 @@ def rebase(args: argparse.Namespace) -> int:
     return 0
 
 
-def verify(args: argparse.Namespace) -> int:
-    """Check the overlay's output against stock's. Other flags go to vllm serve."""
-    from vllm_overlay.verify.run import run_verify
-
-    if why := why_unpatched():
-        raise OverlayError(f"Cannot verify the overlay: {why}")
-    return 0 if run_verify(args.model, args.serve_flags, args.only_pass) else 1
-
-
-def bench(args: argparse.Namespace) -> int:
-    """Compare stock, tuned stock and the overlay. Other flags go to vllm serve."""
-    from vllm_overlay.bench.run import run_benchmark
-    from vllm_overlay.bench.suite import run_suite
-
-    if why := why_unpatched():
-        raise OverlayError(f"Cannot measure the overlay: {why}")
-    if args.suite:
-        if args.workloads or args.json or args.schemas:
-            raise OverlayError("--suite has its own workloads, and its own JSON file.")
-        run_suite(args.suite.resolve(), args.only, args.serve_flags, args.repeats)
-        return 0
-    if args.only:
-        raise OverlayError("--only needs --suite.")
-    run_benchmark(
-        args.model,
-        args.serve_flags,
-        args.workloads,
-        args.repeats,
-        args.json,
-        args.schemas,
-    )
-    return 0
-
-
-def _make_parser(is_suite: bool) -> argparse.ArgumentParser:
+def _make_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="vllm-overlay", description="Take the host out of vLLM's decode loop."
     )
@@ -190,10 +157,8 @@ def _make_parser(is_suite: bool) -> argparse.ArgumentParser:
     )
 
     _add_rebase_options(parsers[rebase])
-    checker = add(verify)
-    checker.add_argument("model", metavar="MODEL")
-    checker.add_argument("--only-pass", type=int, choices=(1, 2), help="run just one")
-    _add_bench_options(add(bench), is_suite)
+    add_verify_options(add(verify))
+    add_bench_options(add(bench), argv)
     return parser
 
 
@@ -220,36 +185,9 @@ def _add_rebase_options(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_bench_options(command: argparse.ArgumentParser, is_suite: bool) -> None:
-    if not is_suite:  # An optional one would take the value of a flag for vLLM.
-        command.add_argument("model", metavar="MODEL", help="left out with --suite")
-    command.add_argument(
-        "--suite",
-        nargs="?",
-        type=Path,
-        const=Path("suite-results"),
-        metavar="DIR",
-        help="run the standard suite, and save it in DIR (default: %(const)s)",
-    )
-    command.add_argument("--only", metavar="PART,...", help="run part of the suite")
-    command.add_argument(
-        "--workloads",
-        metavar="NAME:N[/INTERFACE][@RATE],...",
-        help="such as greedy:64, json:8/chat or chat:32@70%%; N are in flight",
-    )
-    command.add_argument("--repeats", type=int, metavar="N", help="timed runs of each")
-    command.add_argument("--json", type=Path, metavar="FILE", help="save the results")
-    command.add_argument(
-        "--schemas",
-        type=Path,
-        metavar="FILE",
-        help="JSON schemas, one a line, for the json requests to take in turn",
-    )
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = _make_parser(any(word.split("=")[0] == "--suite" for word in argv))
+    parser = _make_parser(argv)
     args, unknown = parser.parse_known_args(argv)
     if unknown and args.run not in (bench, verify):
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
