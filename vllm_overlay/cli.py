@@ -11,7 +11,13 @@ from vllm_overlay.errors import OverlayError
 from vllm_overlay.series.checkout import borrow_wheel_files, build_checkout
 from vllm_overlay.series.export import export_series
 from vllm_overlay.series.install import apply_series, revert_series
-from vllm_overlay.series.patches import Pin, Series, bundled_directory, read_series
+from vllm_overlay.series.patches import (
+    Pin,
+    Series,
+    bundled_directory,
+    read_series,
+    require_editable,
+)
 from vllm_overlay.series.target import (
     State,
     Target,
@@ -91,7 +97,7 @@ def checkout(args: argparse.Namespace) -> int:
 
 def export(args: argparse.Namespace) -> int:
     """Write a checkout's commits back to patches/."""
-    names = export_series(args.dest, args.patches)
+    names = export_series(args.dest, args.patches, args.force)
     print(f"Wrote {len(names)} patches to {args.patches}")
     return 0
 
@@ -103,6 +109,8 @@ def rebase(args: argparse.Namespace) -> int:
 
     patches = args.patches.resolve()
     where = (args.checkout or patches.with_name("build") / "vllm").resolve()
+    if not (args.dry_run or args.abort):
+        require_editable(patches)
     if args.version is not None:
         version = args.version.removeprefix("v")
         wanted = Pin(version, args.tag or f"v{version}", args.sha256.lower())
@@ -150,6 +158,9 @@ def _make_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parsers[status].add_argument("--json", action="store_true", help="print JSON")
     for run in checkout, export:
         parsers[run].add_argument("dest", type=Path, metavar="DEST")
+    parsers[export].add_argument(
+        "--force", action="store_true", help="overwrite patches that have changed since"
+    )
     parsers[checkout].add_argument(
         "--from",
         dest="source",

@@ -1,5 +1,6 @@
 """A miniature vLLM, and series made for it by the real `checkout` and `export`."""
 
+import shutil
 import subprocess
 import tarfile
 
@@ -102,6 +103,19 @@ def new(tmp_path_factory, archive):
 @pytest.fixture(scope="session")
 def old(tmp_path_factory, archive):
     return _make_series(tmp_path_factory.mktemp("old"), archive, OLD_COMMITS)
+
+
+@pytest.fixture(scope="session")
+def checkout_of_new(tmp_path_factory, archive, new):
+    """For tests to copy, which is quicker than to build."""
+    checkout = tmp_path_factory.mktemp("checkout")
+    assert cli("checkout", checkout, "--from", archive, "--patches", new) == 0
+    return checkout
+
+
+@pytest.fixture
+def patches(new, tmp_path):
+    return shutil.copytree(new, tmp_path / "patches")
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 from vllm_overlay.errors import OverlayError
+from vllm_overlay.series.change import ABSENT
 from vllm_overlay.series.git import BASE_REF, SAVED_REF, git, require_checkout
 from vllm_overlay.series.patches import Pin, Series
 from vllm_overlay.series.target import State, Target, read_status
@@ -21,13 +22,13 @@ def build_checkout(destination: Path, series: Series, source: str | None) -> str
     destination = destination.resolve()
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         _require_nothing_to_lose(destination, series.pin)
-        _commit_series(destination, series)
+        _switch_to_series(destination, series)
     else:
         destination.parent.mkdir(parents=True, exist_ok=True)
         # Built aside, so that a failure leaves no half of a checkout.
         with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
             repository = _commit_base(Path(scratch), series, source)
-            _commit_series(repository, series)
+            _switch_to_series(repository, series)
             repository.rename(destination)
     return git(destination, "rev-parse", "HEAD^{tree}").strip()
 
@@ -65,13 +66,18 @@ def _base_subject(pin: Pin) -> str:
     return f"vLLM {pin.tag}"
 
 
-def _require_nothing_to_lose(destination: Path, pin: Pin) -> None:
-    require_checkout(destination)
+def require_base(destination: Path, pin: Pin) -> None:
     base = git(destination, "log", "-1", "--format=%s", BASE_REF).strip()
     if base != _base_subject(pin):
         raise OverlayError(
-            f"{destination} is based on {base}, not {pin.tag}. Use a new folder."
+            f"{destination} is based on {base}, not {pin.tag}. Make a checkout in a "
+            "new folder."
         )
+
+
+def _require_nothing_to_lose(destination: Path, pin: Pin) -> None:
+    require_checkout(destination)
+    require_base(destination, pin)
     tips = ("HEAD", f"--glob=refs/heads/[{BRANCH[0]}]{BRANCH[1:]}")
     if unsaved := git(destination, "log", "--oneline", *tips, f"^{SAVED_REF}"):
         raise OverlayError(
@@ -136,8 +142,8 @@ def _unpack(archive: Path, scratch: Path) -> Path:
     raise OverlayError(f"{archive} holds no vllm/ package.")
 
 
-def _commit_series(repository: Path, series: Series) -> None:
-    """Commit in a scratch work tree, so that a bad patch leaves the real one alone."""
+def commit_series(repository: Path, series: Series) -> str:
+    """The last of one commit per patch. The work tree and branches are left alone."""
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         git(
@@ -145,10 +151,19 @@ def _commit_series(repository: Path, series: Series) -> None:
         )
         try:
             git(scratch, "read-tree", "HEAD")  # `am` checks out the files it needs.
+            # Git would take a patch that has lost a hunk, so check the hashes first.
+            paths = [p for p, c in series.changes.items() if c[0].before != ABSENT]
+            git(scratch, "checkout-index", "--index", "--", *paths)
+            base = Target(scratch, series.pin.version)
+            series.applied_to({path: base.read(path) for path in series.changes})
             for text in series.texts.values():
                 git(scratch, "am", "--quiet", "--keep-non-patch", stdin=text)
-            tip = git(scratch, "rev-parse", "HEAD").strip()
+            return git(scratch, "rev-parse", "HEAD").strip()
         finally:
             git(repository, "worktree", "remove", "--force", folder)
+
+
+def _switch_to_series(repository: Path, series: Series) -> None:
+    tip = commit_series(repository, series)
     git(repository, "checkout", "--quiet", "--no-overwrite-ignore", "-B", BRANCH, tip)
     git(repository, "update-ref", SAVED_REF, tip)

@@ -30,10 +30,11 @@ def git(
     env = {name: value for name, value in os.environ.items() if name not in _LOCATING}
     try:
         result = subprocess.run(
-            ["git", "-C", str(repository), *arguments],
+            ["git", "-C", str(repository), "-c", "core.quotePath=false", *arguments],
             input=stdin,
             capture_output=True,
             encoding="utf-8",
+            errors="replace",
             env=env if user_config else env | _REPRODUCIBLE,
         )
     except FileNotFoundError as error:
@@ -51,6 +52,10 @@ def succeeds(repository: Path, *arguments: str) -> bool:
     except OverlayError:
         return False
     return True
+
+
+def is_ancestor(repository: Path, older: str, newer: str) -> bool:
+    return succeeds(repository, "merge-base", "--is-ancestor", older, newer)
 
 
 def require_checkout(destination: Path) -> None:

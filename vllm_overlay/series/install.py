@@ -9,8 +9,9 @@ import errno
 from collections.abc import Iterator
 
 from vllm_overlay.errors import OverlayError
+from vllm_overlay.series.change import blob_hash
 from vllm_overlay.series.files import Write, locked, replace_files
-from vllm_overlay.series.patches import Series, blob_hash
+from vllm_overlay.series.patches import Series
 from vllm_overlay.series.record import (
     RECORD_NAME,
     RecordedFile,
@@ -30,10 +31,7 @@ def apply_series(target: Target, series: Series) -> int:
     require_pinned_version(target, series)
     with _editing(target):
         bases = _read_bases(target, series)
-        wanted = dict(bases)
-        for name, changes in series.changes.items():
-            for change in changes:
-                wanted[name] = change.apply(wanted[name])
+        wanted = series.applied_to(bases)
         record = {
             name: RecordedFile(bases[name], frozenset([blob_hash(wanted[name])]))
             for name in series.changes

@@ -1,6 +1,5 @@
 """The `rebase` command: finds the new vLLM, runs a `Rebase`, and reports on it."""
 
-import re
 import shlex
 import tempfile
 from pathlib import Path
@@ -13,7 +12,7 @@ from vllm_overlay.errors import OverlayError
 from vllm_overlay.series.checkout import build_checkout, commit_source
 from vllm_overlay.series.drift import find_drift
 from vllm_overlay.series.git import SAVED_REF, git, require_checkout
-from vllm_overlay.series.patches import Pin, read_series
+from vllm_overlay.series.patches import VERSION, Pin, read_series
 from vllm_overlay.series.rebase import CONFLICT, Rebase
 from vllm_overlay.series.sdist import fetch_sdist, sha256_of
 from vllm_overlay.series.target import find_target
@@ -24,7 +23,7 @@ def start(
 ) -> int:
     """`wanted` has a hash only if the user gave one."""
     series = read_series(patches)
-    if not re.fullmatch(r"\d[\w.!+]*", wanted.version):
+    if not VERSION.fullmatch(wanted.version):
         raise OverlayError(f"{wanted.version!r} is not a version, such as 0.37.0.")
     if checkout.exists() and any(checkout.iterdir()):
         require_checkout(checkout)  # Before any download

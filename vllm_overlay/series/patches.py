@@ -1,29 +1,19 @@
-"""Reads `patches/`, and applies one file's changes exactly."""
+"""Reads `patches/`, and checks that its patches are whole and fit together."""
 
-import hashlib
-import io
 import json
 import re
 import tomllib
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-
-from unidiff import PatchedFile, PatchSet, UnidiffParseError
+from pathlib import Path
 
 from vllm_overlay.errors import OverlayError
+from vllm_overlay.series.change import REEXPORT, Change, parse_patch, stays_inside
 
-ABSENT = "0" * 40  # git's hash for a file that does not exist
-_INDEX_LINE = re.compile(r"^index ([0-9a-f]{40})\.\.([0-9a-f]{40})", re.MULTILINE)
-_TRAILER = re.compile(r"^Upstream-Status: \S", re.MULTILINE)
-_REEXPORT = "Patches are not edited by hand: write them with `vllm-overlay export`."
-
-
-def blob_hash(content: bytes | None) -> str:
-    """Git's hash of a file, as the `index` lines of a patch give it."""
-    if content is None:
-        return ABSENT
-    blob = b"blob %d\0%s" % (len(content), content)
-    return hashlib.sha1(blob, usedforsecurity=False).hexdigest()
+# Nothing in a patch marks its end, or says what it builds on. So `export` notes here
+# which files each one changes.
+MANIFEST_NAME = "manifest.json"
+VERSION = re.compile(r"\d[\w.!+]*")
+_PACKAGE = Path(__file__).resolve().parents[1]
 
 
 @dataclass(frozen=True)
@@ -32,134 +22,152 @@ class Pin:
     tag: str
     sdist_sha256: str  # empty if the release came from git
 
-    def to_toml(self) -> str:
-        lines = (f"{key} = {json.dumps(value)}\n" for key, value in vars(self).items())
-        return "# The vLLM release that the series applies to.\n" + "".join(lines)
-
-
-@dataclass(frozen=True)
-class Change:
-    """What one patch does to one file."""
-
-    patch_name: str
-    diff: PatchedFile
-    before: str
-    after: str
-
-    def apply(self, content: bytes | None, reverse: bool = False) -> bytes | None:
-        """Splice hunks in at their line numbers. The hash vouches for the context."""
-        lines = io.BytesIO(content or b"").readlines()
-        for hunk in reversed(self.diff):
-            if reverse:
-                start, length = hunk.target_start, hunk.target_length
-            else:
-                start, length = hunk.source_start, hunk.source_length
-            start -= length > 0  # An empty range names the line before it.
-            new: list[bytes] = []
-            kept = False
-            for line in hunk:
-                if line.line_type == "\\" and kept:  # "No newline at end of file"
-                    new[-1] = new[-1].removesuffix(b"\n")
-                kept = line.line_type in (" ", "-" if reverse else "+")
-                if kept:
-                    new.append(line.value.encode())
-            lines[start : start + length] = new
-        expected = self.before if reverse else self.after
-        result = None if expected == ABSENT else b"".join(lines)
-        if blob_hash(result) != expected:
-            raise OverlayError(
-                f"{self.patch_name} does not give the {self.diff.path} that its hash "
-                f"names. {_REEXPORT}"
-            )
-        return result
+    def written_into(self, toml: str) -> str:
+        """The text of a `pin.toml` with these values, and its comments as they were."""
+        for key, value in vars(self).items():
+            setting = rf"""(?m)^(\s*["']?{key}["']?\s*=\s*)("{{3}}|'{{3}}|["']).*?\2"""
+            literal = json.dumps(value).replace("\\", r"\\")
+            toml = re.sub(setting, rf"\g<1>{literal}", toml)
+        return toml
 
 
 @dataclass(frozen=True)
 class Series:
     pin: Pin
     texts: dict[str, str]  # patch file name -> its text, in order
-    # Path -> its changes, in order. Only `vllm/` is here: an install has no `tests/`.
-    changes: dict[str, list[Change]]
+    changes: dict[str, list[Change]]  # path in `vllm/` -> its changes, in order
+
+    def applied_to(self, bases: dict[str, bytes | None]) -> dict[str, bytes | None]:
+        files = dict(bases)
+        for path, changes in self.changes.items():
+            for change in changes:
+                files[path] = change.apply(files[path])
+        return files
+
+    def manifest(self) -> dict[str, list[str]]:
+        paths: dict[str, list[str]] = {name: [] for name in self.texts}
+        for path, changes in sorted(self.changes.items()):
+            for change in changes:
+                paths[change.patch_name].append(path)
+        return paths
 
 
 def bundled_directory() -> Path:
     """`patches/` inside the installed package, or beside it in a clone."""
-    package = Path(__file__).resolve().parents[1]
-    in_wheel = package / "patches"
-    return in_wheel if in_wheel.is_dir() else package.parent / "patches"
+    in_wheel = _PACKAGE / "patches"
+    return in_wheel if in_wheel.is_dir() else _PACKAGE.parent / "patches"
 
 
-def is_package_path(path: str) -> bool:
-    parts = PurePosixPath(path).parts
-    return parts[:1] == ("vllm",) and ".." not in parts
+def require_editable(directory: Path) -> None:
+    if directory.resolve().is_relative_to(_PACKAGE):
+        raise OverlayError(
+            f"{directory} is part of the installed package, so the next install would "
+            "undo any change. Pass --patches a copy of it, or work in a clone."
+        )
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise OverlayError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise OverlayError(f"Cannot read {path}: {error}. Save it as UTF-8.") from error
 
 
 def read_pin(directory: Path) -> Pin:
     path = directory / "pin.toml"
     try:
-        return Pin(**tomllib.loads(_read(path)))
+        pin = Pin(**tomllib.loads(read_text(path)))
     except (tomllib.TOMLDecodeError, TypeError) as error:
         raise OverlayError(
-            f"{path} must set version, tag and sdist_sha256: {error}"
+            f"{path} must set version, tag and sdist_sha256, and no more: {error}."
         ) from error
+    for key, value in vars(pin).items():
+        if not (isinstance(value, str) and re.fullmatch(r"[!-~]*", value)):
+            raise OverlayError(f"{path}: {key} is {value!r}, not one word in quotes.")
+    if not VERSION.fullmatch(pin.version):
+        raise OverlayError(f"{path}: {pin.version!r} is not a version, such as 0.37.0.")
+    return Pin(pin.version, pin.tag, pin.sdist_sha256.lower())
+
+
+def entry_of(line: str) -> str:
+    """A list has one entry a line. `#` begins a comment."""
+    return line.partition("#")[0].strip().removeprefix("./")
 
 
 def read_list(path: Path) -> list[str]:
-    """One entry a line. `#` begins a comment."""
-    lines = _read(path).splitlines()
-    return [entry for line in lines if (entry := line.partition("#")[0].strip())]
+    entries = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not (entry := entry_of(line)).isprintable():
+            raise OverlayError(
+                f"{path}, line {number}: {entry[:80]!r} has a control character. "
+                "Save the file as plain UTF-8 text."
+            )
+        entries += [entry] if entry else []
+    return entries
 
 
 def read_series(directory: Path) -> Series:
-    names = read_list(directory / "series")
+    listing = directory / "series"
     texts = {}
-    for name in names:
+    for name in read_list(listing):
         if name in texts:
-            raise OverlayError(f"{directory / 'series'} lists {name} twice.")
-        texts[name] = _read(directory / name)
-    return parse_series(read_pin(directory), texts)
+            raise OverlayError(f"{listing} lists {name} twice.")
+        if not stays_inside(name):
+            raise OverlayError(f"{listing} lists {name}, which is outside its folder.")
+        if not (directory / name).is_file():
+            raise OverlayError(f"{listing} lists {name!r}, but there is no such file.")
+        texts[name] = read_text(directory / name).removesuffix("\n") + "\n"
+    return parse_series(read_pin(directory), texts, _read_manifest(directory))
 
 
-def parse_series(pin: Pin, texts: dict[str, str]) -> Series:
+def parse_series(
+    pin: Pin, texts: dict[str, str], manifest: dict[str, list[str]]
+) -> Series:
     changes: dict[str, list[Change]] = {}
     for name, text in texts.items():
-        for change in _parse_patch(name, text):
+        parsed = parse_patch(name, text)
+        if lost := set(manifest.get(name, ())) - {c.diff.path for c in parsed}:
+            raise OverlayError(
+                f"{name} is cut short: {MANIFEST_NAME} says that it also changes "
+                f"{', '.join(sorted(lost))}. {REEXPORT}"
+            )
+        for change in parsed:
             earlier = changes.setdefault(change.diff.path, [])
-            if earlier and earlier[-1].after != change.before:
-                raise OverlayError(
-                    f"{name} does not start from the {change.diff.path} that "
-                    f"{earlier[-1].patch_name} leaves. {_REEXPORT}"
-                )
+            _require_to_follow(change, earlier, manifest)
             earlier.append(change)
     return Series(pin, texts, changes)
 
 
-def _parse_patch(name: str, text: str) -> list[Change]:
-    message, marker, diffs = text.partition("\ndiff --git ")
-    if not _TRAILER.search(message):
+def _require_to_follow(
+    change: Change, earlier: list[Change], manifest: dict[str, list[str]]
+) -> None:
+    """`earlier` is what the series has done to the same file so far."""
+    name, path = change.patch_name, change.diff.path
+    if earlier and earlier[-1].after == change.before:
+        return
+    exported = [patch for patch, paths in manifest.items() if path in paths]
+    needed = exported[: exported.index(name)] if name in exported else []
+    if left_out := [x for x in needed if x not in (c.patch_name for c in earlier)]:
         raise OverlayError(
-            f"{name} has no `Upstream-Status:` trailer. Add one to its commit message."
+            f"{name} builds on what {left_out[-1]} does to {path}, but `series` does "
+            "not list that before it. Put it back. To remove or move a patch, do so "
+            "to its commit in a checkout, and export."
         )
-    try:
-        files = PatchSet(marker.lstrip() + diffs)
-    except UnidiffParseError as error:
-        raise OverlayError(f"{name} is damaged ({error}). {_REEXPORT}") from error
-    changes = []
-    for diff in files:
-        if not is_package_path(diff.path):
-            continue
-        hashes = _INDEX_LINE.search(str(diff.patch_info))
-        if hashes is None or diff.is_binary_file:
-            raise OverlayError(
-                f"{name}: the change to {diff.path} is not a text change with full "
-                f"hashes. {_REEXPORT}"
-            )
-        changes.append(Change(name, diff, hashes[1], hashes[2]))
-    return changes
+    if earlier:
+        raise OverlayError(
+            f"{name} does not start from the {path} that {earlier[-1].patch_name} "
+            f"leaves. Is a patch missing from `series`? {REEXPORT}"
+        )
 
 
-def _read(path: Path) -> str:
+def _read_manifest(directory: Path) -> dict[str, list[str]]:
+    path = directory / MANIFEST_NAME
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise OverlayError(f"Cannot read {path}: {error}") from error
+        manifest = json.loads(read_text(path)) if path.exists() else {}
+        return {name: list(map(str, paths)) for name, paths in manifest.items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise OverlayError(
+            f"{path} is damaged ({error}). Delete it, and the next export writes it."
+        ) from error

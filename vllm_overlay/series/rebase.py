@@ -14,10 +14,15 @@ from typing import NamedTuple
 
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.series.checkout import BRANCH
-from vllm_overlay.series.export import format_series, write_series
+from vllm_overlay.series.export import (
+    changes_since_saved,
+    format_series,
+    require_room,
+    write_series,
+)
 from vllm_overlay.series.files import locked, replace_files
 from vllm_overlay.series.git import BASE_REF, REBASE_STATE, SAVED_REF, git, succeeds
-from vllm_overlay.series.patches import Pin
+from vllm_overlay.series.patches import Pin, read_series, read_text
 
 _NEXT_BASE_REF = "refs/overlay/next-base"
 _PICK = "cherry-pick", "--no-commit", "--strategy-option=find-renames"
@@ -166,7 +171,15 @@ class Rebase:
 
     def save(self, patches: Path) -> None:
         """Swap in a whole new `patches/`. After a kill, running this again finishes."""
-        texts = format_series(self.checkout, self.pin, self.new_base)
+        series = format_series(self.checkout, self.pin, self.new_base)
+        if not self.is_saving:
+            require_room(patches, series)
+            if changes := changes_since_saved(self.checkout, read_series(patches)):
+                raise OverlayError(
+                    f"{patches} has changed since the rebase began, and finishing "
+                    "would undo that:\n" + "\n".join(changes) + "\nSet those changes "
+                    "aside and --continue, or --abort and begin again."
+                )
         self.is_saving = True
         self._note()
         staged, replaced = (
@@ -177,9 +190,10 @@ class Rebase:
                 replaced.rename(patches)
             for leftover in staged, replaced:
                 shutil.rmtree(leftover, ignore_errors=True)
-            shutil.copytree(patches, staged)
-            write_series(staged, texts)
-            (staged / "pin.toml").write_text(self.pin.to_toml())
+            shutil.copytree(patches, staged, symlinks=True)
+            write_series(staged, series)
+            pin = self.pin.written_into(read_text(patches / "pin.toml"))
+            replace_files(staged, [(staged / "pin.toml", pin.encode())])
             patches.rename(replaced)
             staged.rename(patches)
             replace_files(patches.parent, self._repinned(patches.parent))

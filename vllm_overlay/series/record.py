@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_overlay.errors import OverlayError
-from vllm_overlay.series.patches import is_package_path
+from vllm_overlay.series.change import is_package_path
 
 RECORD_NAME = "vllm-overlay-record.json"
 FORMAT = 1

@@ -7,12 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_overlay.errors import OverlayError
-from vllm_overlay.series.patches import (
-    Series,
-    blob_hash,
-    bundled_directory,
-    read_series,
-)
+from vllm_overlay.series.change import blob_hash
+from vllm_overlay.series.patches import Series, bundled_directory, read_series
 from vllm_overlay.series.record import read_record
 
 
