@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.series.change import blob_hash
-from vllm_overlay.series.files import Write, locked, replace_files
+from vllm_overlay.series.files import Write, copy_access, locked, replace_files
 from vllm_overlay.series.patches import Series
 from vllm_overlay.series.record import (
     RECORD_NAME,
@@ -23,11 +23,14 @@ from vllm_overlay.series.target import (
     Target,
     read_status,
     require_pinned_version,
+    way_to_restore,
 )
 
 
 def apply_series(target: Target, series: Series) -> int:
     """Bring the target to this series. Returns the number of files changed."""
+    if not series.changes:
+        raise OverlayError("The series has no patch to vllm/. Check its `series` file.")
     require_pinned_version(target, series)
     with _editing(target):
         bases = _read_bases(target, series)
@@ -57,8 +60,7 @@ def _read_bases(target: Target, series: Series | None) -> dict[str, bytes | None
         raise OverlayError(
             f"These files in {target.root} match neither vLLM {target.version} nor "
             f"its patched form: {', '.join(status.names(State.MODIFIED))}. Nothing "
-            "was changed. Save your edits, then restore the files, for example with "
-            f"`pip install --force-reinstall --no-deps vllm=={target.version}`."
+            f"was changed. {way_to_restore(target)}"
         )
     record = read_record(target.root, target.version)
     bases = {}
@@ -67,8 +69,14 @@ def _read_bases(target: Target, series: Series | None) -> dict[str, bytes | None
         if state == State.OUTDATED:
             content = record[name].base
         elif state == State.APPLIED and series:
-            for change in reversed(series.changes[name]):
+            changes = series.changes[name]
+            was_applied = name in record and blob_hash(content) in record[name].patched
+            for change in reversed(changes):
                 content = change.apply(content, reverse=True)
+            # A series that has lost its first patch to a file undoes too little.
+            starts = {change.before for change in changes}
+            if was_applied and blob_hash(record[name].base) not in starts:
+                content = record[name].base
         bases[name] = content
     return bases
 
@@ -94,7 +102,12 @@ def _move_to(
         writes += [(target.root / name, wanted[name]) for name in changed]
     if changed or record != target.read(RECORD_NAME):
         writes.append((record_path, record))
-    replace_files(target.root, writes)
+    # Whoever can import vLLM must be able to read the patched one, and the record.
+    model = target.root / "vllm" / "__init__.py"
+    replace_files(target.root, writes, model)
+    if record is not None:
+        with contextlib.suppress(OSError):  # The record of a read-only install stays.
+            copy_access(model, record_path)
 
     if wrong := [name for name in changed if target.read(name) != wanted[name]]:
         raise OverlayError(

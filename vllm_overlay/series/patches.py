@@ -7,7 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_overlay.errors import OverlayError
-from vllm_overlay.series.change import REEXPORT, Change, parse_patch, stays_inside
+from vllm_overlay.series.change import (
+    REEXPORT,
+    Change,
+    blob_hash,
+    parse_patch,
+    stays_inside,
+)
 
 # Nothing in a patch marks its end, or says what it builds on. So `export` notes here
 # which files each one changes.
@@ -40,6 +46,11 @@ class Series:
     def applied_to(self, bases: dict[str, bytes | None]) -> dict[str, bytes | None]:
         files = dict(bases)
         for path, changes in self.changes.items():
+            if blob_hash(files[path]) != changes[0].before:
+                raise OverlayError(
+                    f"{changes[0].patch_name} does not start from vLLM's own {path}. "
+                    "Is a patch missing from `series`?"
+                )
             for change in changes:
                 files[path] = change.apply(files[path])
         return files
@@ -78,11 +89,15 @@ def read_text(path: Path) -> str:
 def read_pin(directory: Path) -> Pin:
     path = directory / "pin.toml"
     try:
-        pin = Pin(**tomllib.loads(read_text(path)))
-    except (tomllib.TOMLDecodeError, TypeError) as error:
+        settings = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise OverlayError(f"{path} is not valid TOML: {error}.") from error
+    if settings.keys() != {"version", "tag", "sdist_sha256"}:
         raise OverlayError(
-            f"{path} must set version, tag and sdist_sha256, and no more: {error}."
-        ) from error
+            f"{path} must set version, tag and sdist_sha256, but it sets "
+            f"{', '.join(settings) or 'nothing'}."
+        )
+    pin = Pin(**settings)
     for key, value in vars(pin).items():
         if not (isinstance(value, str) and re.fullmatch(r"[!-~]*", value)):
             raise OverlayError(f"{path}: {key} is {value!r}, not one word in quotes.")

@@ -46,6 +46,11 @@ def read_record(root: Path, version: str) -> dict[str, RecordedFile]:
         }
     except FileNotFoundError:
         return {}
+    except PermissionError as error:
+        raise OverlayError(
+            f"This user cannot read {path}. Have its owner run `vllm-overlay apply`, "
+            "which makes it as readable as vLLM."
+        ) from error
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise OverlayError(
             f"{path} is damaged ({error}). Delete it and run the command again."

@@ -9,6 +9,7 @@ from pathlib import Path
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.series.change import blob_hash
 from vllm_overlay.series.patches import Series, bundled_directory, read_series
+from vllm_overlay.series.presence import lacks_a_patch
 from vllm_overlay.series.record import read_record
 
 
@@ -57,7 +58,8 @@ def find_target(root: Path | None, pinned_version: str) -> Target:
     version_file = root / "vllm" / "_version.py"
     if not version_file.exists():  # An unbuilt git clone: only its hashes can tell.
         return Target(root.resolve(), pinned_version)
-    found = re.search(r"__version__ =.*?['\"]([^'\"+]+)", version_file.read_text())
+    source = version_file.read_text(encoding="utf-8", errors="replace")
+    found = re.search(r"__version__ =.*?['\"]([^'\"+]+)", source)
     return Target(root.resolve(), found[1] if found else "of unknown version")
 
 
@@ -95,6 +97,26 @@ def read_status(target: Target, series: Series | None) -> Status:
     return Status(states.pop() if len(states) == 1 else State.OUTDATED, files)
 
 
+def files_lacking_patches(target: Target, series: Series, status: Status) -> list[str]:
+    """Edits on top of the patches are allowed: that is how new patches are written."""
+    lacking = status.names(State.CLEAN, State.OUTDATED)
+    edited = [name for name in status.names(State.MODIFIED) if name in series.changes]
+    record = read_record(target.root, target.version) if edited else {}
+    for name in edited:
+        changes = series.changes[name]
+        on_old_series = name in record and changes[-1].after not in record[name].patched
+        if on_old_series or lacks_a_patch(target.read(name), changes):
+            lacking.append(name)
+    return sorted(lacking)
+
+
+def way_to_restore(target: Target) -> str:
+    return (
+        "Save your edits, then restore the files, for example with "
+        f"`pip install --force-reinstall --no-deps vllm=={target.version}`."
+    )
+
+
 def why_unpatched() -> str | None:
     """Why the vLLM that this Python imports cannot run the overlay, if it cannot."""
     try:
@@ -102,9 +124,16 @@ def why_unpatched() -> str | None:
         target = find_target(None, series.pin.version)
         require_pinned_version(target, series)
         status = read_status(target, series)
-    except OverlayError as error:
-        return f"{error} Then run `vllm-overlay apply`."
-    # Edits on top of the patches are allowed: that is how new patches are written.
-    if status.names(State.CLEAN, State.OUTDATED) or not status.names(State.APPLIED):
+        lacking = files_lacking_patches(target, series, status)
+    except (OverlayError, OSError) as error:
+        return f"{str(error).removesuffix('.')}. Then run `vllm-overlay apply`."
+    if status.state == State.CLEAN:
         return "this vLLM lacks its patches. Run `vllm-overlay apply`."
-    return None
+    if not lacking:
+        return None
+    lacking.sort(key=lambda name: status.files[name] != State.MODIFIED)
+    more = f" and {len(lacking) - 3} more files" if len(lacking) > 3 else ""
+    why = f"patches are missing from {', '.join(lacking[:3])}{more}."
+    if status.state == State.MODIFIED:  # `apply` would refuse.
+        return f"{why} {way_to_restore(target)} Then run `vllm-overlay apply`."
+    return f"{why} Run `vllm-overlay apply`."
