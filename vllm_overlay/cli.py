@@ -1,10 +1,12 @@
 """The `vllm-overlay` command."""
 
 import argparse
+import importlib.metadata
 import json
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from vllm_overlay.bench.command import add_bench_options, bench
 from vllm_overlay.errors import OverlayError
@@ -15,12 +17,14 @@ from vllm_overlay.series.patches import (
     Pin,
     Series,
     bundled_directory,
+    read_pin,
     read_series,
     require_editable,
 )
 from vllm_overlay.series.target import (
     State,
     Target,
+    files_lacking_patches,
     find_target,
     read_status,
     require_pinned_version,
@@ -59,24 +63,30 @@ def revert(args: argparse.Namespace) -> int:
 
 def status(args: argparse.Namespace) -> int:
     """Say whether vLLM is clean, applied, outdated or modified."""
-    target, series = _open(args)
-    require_pinned_version(target, series)
-    found = read_status(target, series)
-    if args.json:
-        report = {
-            "state": found.state,
-            "target": str(target.root),
-            "vllm": target.version,
-            "patches": list(series.texts),
-            "files": found.files,
-        }
-        print(json.dumps(report, indent=2))
-    else:
+    report: dict[str, object] = {"state": "error"}
+    try:
+        target, series = _open(args)
+        report.update(
+            target=str(target.root), vllm=target.version, patches=list(series.texts)
+        )
+        require_pinned_version(target, series)
+        found = read_status(target, series)
+        lacking = files_lacking_patches(target, series, found)
+        report.update(state=found.state, files=found.files, lacking_patches=lacking)
+    except (OverlayError, OSError) as error:
+        report.update(error=str(error))
+        raise
+    finally:
+        if args.json:
+            print(json.dumps(report, indent=2))
+    if not args.json:
         line = f"{found.state}: vLLM {target.version} in {target.root}."
         print(f"{line} {_NEXT_STEP.get(found.state, '')}".rstrip())
         behind = [State.CLEAN, State.OUTDATED] if found.state == State.OUTDATED else []
         for name in found.names(State.MODIFIED, *behind):
             print(f"  {name}")
+        if found.state == State.MODIFIED and lacking:
+            print("The overlay is off, as these lack patches:", *lacking, sep="\n  ")
     return 0 if found.state == State.APPLIED else 1
 
 
@@ -87,7 +97,7 @@ def checkout(args: argparse.Namespace) -> int:
     print(
         f"{args.dest}: vLLM {series.pin.tag} + {len(series.texts)} patches, tree {tree}"
     )
-    if not borrow_wheel_files(args.dest, series.pin):
+    if not borrow_wheel_files(args.dest, series.pin.version):
         print(
             f"To import it, `pip install vllm=={series.pin.version}` and run this "
             "again: it borrows the wheel's compiled extensions."
@@ -124,9 +134,22 @@ def rebase(args: argparse.Namespace) -> int:
     return 0
 
 
+class _ShowVersion(argparse.Action):
+    """Unlike argparse's own, it looks nothing up for the other commands."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        version = importlib.metadata.version("vllm-overlay")
+        pin = read_pin(bundled_directory())
+        print(f"vllm-overlay {version}, for vLLM {pin.version}")
+        parser.exit()
+
+
 def _make_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="vllm-overlay", description="Take the host out of vLLM's decode loop."
+    )
+    parser.add_argument(
+        "--version", action=_ShowVersion, nargs=0, help="show the version and exit"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

@@ -33,17 +33,18 @@ def build_checkout(destination: Path, series: Series, source: str | None) -> str
     return git(destination, "rev-parse", "HEAD^{tree}").strip()
 
 
-def borrow_wheel_files(destination: Path, pin: Pin) -> bool:
-    """Link in what only the installed wheel has, such as compiled extensions."""
+def borrow_wheel_files(destination: Path, version: str, base: str = BASE_REF) -> bool:
+    """Link in what only the installed wheel has, such as compiled extensions.
+
+    False unless the wheel is `version`, whose source is the commit `base`.
+    """
     try:
         wheel = importlib.metadata.distribution("vllm")
     except importlib.metadata.PackageNotFoundError:
         return False
-    if wheel.version.partition("+")[0] != pin.version:
+    if wheel.version.partition("+")[0] != version:
         return False
-    tracked = set(
-        git(destination, "ls-tree", "-rz", "--name-only", BASE_REF).split("\0")
-    )
+    tracked = set(git(destination, "ls-tree", "-rz", "--name-only", base).split("\0"))
     excluded = []
     for file in wheel.files or ():
         if file.parts[0] != "vllm" or file.suffix == ".pyc" or str(file) in tracked:
@@ -165,5 +166,11 @@ def commit_series(repository: Path, series: Series) -> str:
 
 def _switch_to_series(repository: Path, series: Series) -> None:
     tip = commit_series(repository, series)
+    log = "log", "--reverse", "--format=%h %s", f"^{BASE_REF}"
+    before = git(repository, *log, "HEAD").splitlines()
+    kept = {line.partition(" ")[2] for line in git(repository, *log, tip).splitlines()}
     git(repository, "checkout", "--quiet", "--no-overwrite-ignore", "-B", BRANCH, tip)
     git(repository, "update-ref", SAVED_REF, tip)
+    for line in before:  # A merge may have lost a patch, and this is its last copy.
+        if line.partition(" ")[2] not in kept:
+            print(f"No longer in the series; `git cherry-pick` brings it back: {line}")

@@ -6,11 +6,13 @@
 import ast
 import difflib
 import functools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_overlay.series.git import git, succeeds
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.series.git import git
 from vllm_overlay.series.patches import read_list
 
 _PACKAGE = Path(__file__).parents[1]
@@ -19,10 +21,28 @@ _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 Definitions = dict[str, list[ast.stmt]]
 
 
+# From the likeliest to break the overlay
+CHANGES = "gone", "new signature", "new field", "changed"
+
+
 class Drift(NamedTuple):
     name: str
-    change: str  # "changed", "gone" or "new field"
+    change: str  # one of CHANGES
     diff: str
+
+    def size(self) -> int:
+        return sum(line[0] in "+-" for line in self.diff.splitlines())
+
+
+def read_watched(path: Path) -> list[str]:
+    entries = read_list(path) if path.exists() else []
+    for entry in entries:
+        if not re.fullmatch(r"vllm(\.\w+)*:\w+(\.\w+|\.\*)?", entry):
+            raise OverlayError(
+                f"{path} lists {entry!r}, which is not like vllm.module:name, "
+                "vllm.module:Class.member or vllm.module:Class.*."
+            )
+    return entries
 
 
 @functools.cache
@@ -65,9 +85,14 @@ def _members(cls: ast.ClassDef) -> Definitions:
     return found
 
 
+@functools.lru_cache(maxsize=8)  # Entries of one module are listed together.
+def _parse(source: str) -> Definitions:
+    return _definitions(ast.parse(source).body)
+
+
 def watched_code(source: str, name: str) -> Definitions:
     """What an entry covers in its module, by name. Empty if it is not there."""
-    module = _definitions(ast.parse(source).body)
+    module = _parse(source)
     name, _, member = name.partition(".")
     if name not in module:
         return {}
@@ -99,24 +124,42 @@ def watched_code(source: str, name: str) -> Definitions:
 
 
 def find_drift(repository: Path, old: str, new: str, watched: Path) -> list[Drift]:
-    """Between two commits of unpatched vLLM."""
+    """Between two commits of unpatched vLLM. The worst comes first."""
+    changed = git(repository, "diff", "--name-status", "--no-renames", old, new)
+    statuses = dict(line.split("\t")[::-1] for line in changed.splitlines())
 
     @functools.cache
-    def source(commit: str, module: str) -> str:
-        stem = f"{commit}:{module.replace('.', '/')}"
+    def source(module: str, commit: str, status_if_absent: str) -> str:
+        """Empty on both sides if the module has not changed."""
+        stem = module.replace(".", "/")
         for path in f"{stem}.py", f"{stem}/__init__.py":
-            if succeeds(repository, "cat-file", "-e", path):
-                return git(repository, "show", path)
+            if statuses.get(path, status_if_absent) != status_if_absent:
+                return git(repository, "show", f"{commit}:{path}")
         return ""
 
     found: dict[str, Drift] = {}
-    for entry in read_list(watched) if watched.exists() else ():
+    for entry in read_watched(watched):
         module, _, name = entry.partition(":")
-        if (before := source(old, module)) != (after := source(new, module)):
-            for drift in _compare(name, before, after):
-                drift = drift._replace(name=f"{module}:{drift.name}")
-                found.setdefault(drift.name, drift)
-    return list(found.values())
+        try:
+            drifts = [
+                *_compare(name, source(module, old, "A"), source(module, new, "D"))
+            ]
+        except SyntaxError as error:
+            drifts = [Drift(name, "gone", f"This Python cannot parse it: {error}")]
+        for drift in drifts:
+            drift = drift._replace(name=f"{module}:{drift.name}")
+            found.setdefault(drift.name, drift)
+    return sorted(found.values(), key=lambda d: (CHANGES.index(d.change), -d.size()))
+
+
+def _signatures(code: list[ast.stmt]) -> list[str]:
+    """What a caller relies on, which leaves out annotations."""
+    found = []
+    for node in code:
+        if isinstance(node, _FUNCTIONS):
+            names = (arg.arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg))
+            found += [type(node).__name__, *names]
+    return found
 
 
 def _compare(entry: str, old_source: str, new_source: str) -> Iterator[Drift]:
@@ -134,4 +177,6 @@ def _compare(entry: str, old_source: str, new_source: str) -> Iterator[Drift]:
         if before != after and (before or is_new_field):
             lines = list(difflib.unified_diff(before, after, lineterm=""))[2:]
             change = "new field" if is_new_field else "changed" if after else "gone"
+            if change == "changed" and _signatures(old[name]) != _signatures(new[name]):
+                change = "new signature"
             yield Drift(name, change, "\n".join(lines))

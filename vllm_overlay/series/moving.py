@@ -4,16 +4,13 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.series.checkout import build_checkout, commit_source
-from vllm_overlay.series.drift import find_drift
+from vllm_overlay.series.drift import read_watched
 from vllm_overlay.series.git import SAVED_REF, git, require_checkout
 from vllm_overlay.series.patches import VERSION, Pin, read_series
 from vllm_overlay.series.rebase import CONFLICT, Rebase
+from vllm_overlay.series.report import print_table, report
 from vllm_overlay.series.sdist import fetch_sdist, sha256_of
 from vllm_overlay.series.target import find_target
 
@@ -23,6 +20,7 @@ def start(
 ) -> int:
     """`wanted` has a hash only if the user gave one."""
     series = read_series(patches)
+    read_watched(patches / "watched")  # A fault in it should not wait for the end.
     if not VERSION.fullmatch(wanted.version):
         raise OverlayError(f"{wanted.version!r} is not a version, such as 0.37.0.")
     if checkout.exists() and any(checkout.iterdir()):
@@ -34,21 +32,22 @@ def start(
             original, checkout = checkout, scratch / "checkout"
             # It may hold a base that the index does not.
             if (original / ".git").exists():
-                git(scratch, "clone", "--quiet", "--shared", str(original), "checkout")
+                clone = "clone", "--quiet", "--shared", "--branch=overlay-base"
+                git(scratch, *clone, str(original), "checkout")
                 git(checkout, "update-ref", SAVED_REF, "HEAD")
         build_checkout(checkout, series, source=None)
         rebase = Rebase.begin(checkout, series.pin.version, pin, base)
         if not dry_run:
             return resume(rebase, patches)
         rebase.replay_past_conflicts()
-        _report(rebase, patches)
+        imports = report(rebase, patches)
         print("This was a dry run, and changed nothing.")
-        return any(row.outcome == CONFLICT for row in rebase.rows)
+        return int(not imports or any(row.outcome == CONFLICT for row in rebase.rows))
 
 
 def resume(rebase: Rebase, patches: Path) -> int:
     if not rebase.replay():
-        _print_table(rebase)
+        print_table(rebase)
         where = f"--checkout {shlex.quote(str(rebase.checkout))}"
         print(
             f"Mend the conflict in {rebase.checkout}, and `git add` the files. To drop "
@@ -58,9 +57,10 @@ def resume(rebase: Rebase, patches: Path) -> int:
         )
         return 1
     rebase.save(patches)
-    _report(rebase, patches)
     print(f"{patches} is now for vLLM {rebase.pin.version}.")
-    return 0
+    imports = report(rebase, patches)
+    rebase.end()  # Only now, so that --continue can repeat an interrupted report.
+    return int(not imports)
 
 
 def _fetch(scratch: Path, wanted: Pin, source: str | None) -> tuple[Pin, Path]:
@@ -77,20 +77,3 @@ def _fetch(scratch: Path, wanted: Pin, source: str | None) -> tuple[Pin, Path]:
     # Only the hash of an sdist can be checked against the index later.
     is_sdist = (base / "PKG-INFO").exists()
     return Pin(version, tag, digest or found * is_sdist), base
-
-
-def _print_table(rebase: Rebase) -> None:
-    table = Table("#", "patch", "outcome", "conflicts", box=box.SIMPLE_HEAD)
-    for number, row in enumerate(rebase.table(), 1):
-        table.add_row(str(number), row.subject, row.outcome, "\n".join(row.files))
-    Console(markup=False, highlight=False, emoji=False, width=160).print(table)
-
-
-def _report(rebase: Rebase, patches: Path) -> None:
-    drifts = find_drift(
-        rebase.checkout, rebase.old_base, rebase.new_base, patches / "watched"
-    )
-    for drift in drifts:
-        print(f"{drift.change}: {drift.name}\n{drift.diff}".rstrip(), end="\n\n")
-    print(f"Drift: {len(drifts)} changes to the vLLM code that the overlay relies on.")
-    _print_table(rebase)

@@ -167,7 +167,7 @@ class Rebase:
         if self.is_saving:
             raise OverlayError("The rebase is half saved. Finish it with --continue.")
         self._git("checkout", "--quiet", "--force", BRANCH)
-        self._end()
+        self.end()
 
     def save(self, patches: Path) -> None:
         """Swap in a whole new `patches/`. After a kill, running this again finishes."""
@@ -201,7 +201,6 @@ class Rebase:
         self._git("checkout", "--quiet", "-B", BRANCH)
         self._git("update-ref", BASE_REF, self.new_base)
         self._git("update-ref", SAVED_REF, "HEAD")
-        self._end()
 
     def _repinned(self, root: Path) -> list[tuple[Path, bytes]]:
         names = (
@@ -213,6 +212,6 @@ class Rebase:
         paths = filter(Path.exists, (root / "pyproject.toml", root / "Dockerfile"))
         return [(path, re.sub(names, version, path.read_bytes())) for path in paths]
 
-    def _end(self) -> None:
+    def end(self) -> None:
         self._git("update-ref", "-d", _NEXT_BASE_REF)
         (self.checkout / REBASE_STATE).unlink()
