@@ -27,12 +27,18 @@ def built_wheel(folder):
     return wheel
 
 
+@pytest.fixture(scope="module")
+def served():
+    """The files of each install that has served."""
+    return []
+
+
 @pytest.mark.release
 @pytest.mark.parametrize(
     "source", [built_wheel, lambda folder: f"git+{ROOT.as_uri()}"], ids=["wheel", "git"]
 )
 def test_the_dockerfiles_commands_install_and_apply(
-    models, stock, unpatched, tmp_path, monkeypatch, source
+    models, stock, unpatched, served, tmp_path, monkeypatch, source
 ):
     venv = tmp_path / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
@@ -61,6 +67,15 @@ def test_the_dockerfiles_commands_install_and_apply(
     assert applied.startswith("Applied")
     assert str(site) in applied
 
+    assert (site / "vllm_overlay/patches/series").exists()
+
+    # From a clean clone both sources install the same files, so one server is enough.
+    files = (
+        x for x in site.glob("vllm_overlay/**/*") if x.is_file() and x.suffix != ".pyc"
+    )
+    installed = {path.relative_to(site): path.read_bytes() for path in files}
+    if installed in served:
+        return
     monkeypatch.setattr(sys, "executable", str(venv / "bin/python"))
     job = greedy([5, 6], 9)
     flags = [*SMALL, "--gpu-memory-utilization=0.1"]
@@ -69,4 +84,4 @@ def test_the_dockerfiles_commands_install_and_apply(
         reply = json.loads(server.request("/v1/completions", body))
         assert "vllm-overlay is on" in server.log.read_text()
     assert reply["choices"][0]["text"] == stock.run([job]).completions[0, 0].text
-    assert (site / "vllm_overlay/patches/series").exists()
+    served.append(installed)

@@ -1,5 +1,6 @@
 """A miniature vLLM, and series made for it by the real `checkout` and `export`."""
 
+import os
 import shutil
 import subprocess
 import tarfile
@@ -7,6 +8,7 @@ import tarfile
 import pytest
 
 from vllm_overlay.cli import main
+from vllm_overlay.series.record import RECORD_NAME
 
 BASE_FILES = {
     "vllm/__init__.py": "",
@@ -47,6 +49,12 @@ def read_files(root):
     }
 
 
+def sources(site):
+    return {
+        name: text for name, text in read_files(site).items() if name != RECORD_NAME
+    }
+
+
 def after(commits):
     """The installed files once these commits are applied."""
     files = dict(BASE_FILES)
@@ -69,6 +77,17 @@ def commit(repository, files, message="Change it\n\nWhy.\n\nUpstream-Status: Pen
     write_files(repository, files)
     git(repository, "add", "--all")
     git(repository, "commit", "--message", message)
+
+
+def in_child(work):
+    """The exit code of `work`, run in a fork."""
+    if (pid := os.fork()) == 0:
+        code = 99
+        try:
+            code = work()
+        finally:
+            os._exit(code)
+    return lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def cli(*arguments):
@@ -122,3 +141,21 @@ def patches(new, tmp_path):
 def site(tmp_path):
     write_files(tmp_path / "site", BASE_FILES)
     return tmp_path / "site"
+
+
+@pytest.fixture
+def run(site, new):
+    return lambda *args, patches=new: cli(*args, "--target", site, "--patches", patches)
+
+
+@pytest.fixture
+def refused(site, run, patches, capsys):
+    """What `apply` says of `patches`. It must change nothing."""
+
+    def apply():
+        before = read_files(site)
+        assert run("apply", patches=patches) == 2
+        assert read_files(site) == before
+        return capsys.readouterr().err
+
+    return apply

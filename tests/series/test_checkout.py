@@ -1,7 +1,5 @@
 import hashlib
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -134,17 +132,21 @@ def test_the_sdist_comes_from_the_users_index_and_is_checksummed(
     assert build(source=None) == 0
 
 
-def test_the_real_series_gives_a_checkout_that_imports(dest, tmp_path):
+def test_a_patch_that_leaves_the_checkout_is_named(build, dest, patches, new, capsys):
+    build()
+    commit(dest, {"vllm/a.py": "mine\n"}, "Mine\n\nUpstream-Status: Pending")
+    assert cli("export", dest, "--patches", patches) == 0
+    mine = git(dest, "log", "-1", "--format=%h %s")
+    assert build(patches=new) == 0
+    assert f"brings it back: {mine}\n" in capsys.readouterr().out
+
+
+def test_the_real_series_gives_a_checkout_that_exports_it_again(dest, tmp_path):
+    """tests/release imports vLLM from such a checkout."""
     assert cli("checkout", dest) == 0
     assert git(dest, "status", "--porcelain") == ""
     assert cli("status", "--target", dest) == 0
+    assert list(dest.glob("vllm/_C*.so"))
     patches = shutil.copytree(bundled_directory(), tmp_path / "patches")
     assert cli("export", dest, "--patches", patches) == 0
     assert read_files(patches) == read_files(bundled_directory())
-
-    code = "import vllm.v1.engine.core as core; print(core.__file__)"
-    result = subprocess.run(
-        [sys.executable, "-c", code], cwd=dest, capture_output=True, text=True
-    )
-    assert str(dest) in result.stdout, result.stderr
-    assert list(dest.glob("vllm/_C*.so"))

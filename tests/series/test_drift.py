@@ -24,6 +24,7 @@ def _kernel(x):
 def launch(x):
     return _kernel(x)  # a comment
 def removed(): ...
+def resigned(x): ...
 def unwatched(): return 1
 class Runner:
     def __init__(self):
@@ -39,6 +40,7 @@ NEW = (
     .replace("a comment", "another")
     .replace("[]", "{}")
     .replace("def removed(): ...", "")
+    .replace("def resigned(x)", "def resigned(x, y)")
     + "    novelty: bool = False\n"
 )
 
@@ -50,18 +52,22 @@ def test_only_changes_to_watched_code_are_reported(tmp_path):
     entries = [
         "# a comment",
         "",
-        *(f"vllm.m:{n} " for n in ["launch", "removed", "Runner", "Params.*"]),
+        *(
+            f"vllm.m:{n} "
+            for n in ["launch", "removed", "resigned", "Runner", "Params.*"]
+        ),
     ]
     (tmp_path / "watched").write_bytes("\r\n".join(entries).encode("utf-8-sig"))
     found = find_drift(tmp_path, "HEAD~", "HEAD", tmp_path / "watched")
-    assert {drift.name[7:]: drift.change for drift in found} == {
-        "_kernel": "changed",
-        "removed": "gone",
-        "Runner.req_states": "changed",
-        "Runner.sample_tokens": "changed",
-        "Params.novelty": "new field",
-    }
-    assert "-    return x + 1\n+    return x + 2" in found[0].diff
+    assert [(drift.name[7:], drift.change) for drift in found] == [
+        ("removed", "gone"),
+        ("resigned", "new signature"),
+        ("Params.novelty", "new field"),
+        ("_kernel", "changed"),
+        ("Runner.sample_tokens", "changed"),
+        ("Runner.req_states", "changed"),
+    ]
+    assert "-    return x + 1\n+    return x + 2" in found[3].diff
 
 
 @pytest.fixture(scope="module")

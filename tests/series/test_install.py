@@ -3,10 +3,7 @@ import itertools
 import json
 import os
 import shutil
-import subprocess
 import sys
-import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -16,17 +13,13 @@ from tests.series.conftest import (
     OLD_COMMITS,
     after,
     cli,
+    commit,
+    in_child,
     read_files,
+    sources,
     write_files,
 )
 from vllm_overlay.series.record import RECORD_NAME
-
-ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def run(site, new):
-    return lambda *args, patches=new: cli(*args, "--target", site, "--patches", patches)
 
 
 @pytest.fixture
@@ -39,12 +32,6 @@ def state(run, capsys):
         return found
 
     return read
-
-
-def sources(site):
-    return {
-        name: text for name, text in read_files(site).items() if name != RECORD_NAME
-    }
 
 
 def test_apply_and_revert(site, run, state):
@@ -145,22 +132,11 @@ def test_a_refusal_names_its_cause_and_changes_nothing(
 
 def test_status_names_the_modified_files(site, run, capsys):
     run("apply")
-    write_files(site, {"vllm/new.py": "mine\n"})
+    write_files(site, {"vllm/new.py": "new = 2\nmine = 1\n"})
     capsys.readouterr()
     assert run("status") == 1
     heading, *names = capsys.readouterr().out.splitlines()
     assert (heading.split(":")[0], names) == ("modified", ["  vllm/new.py"])
-
-
-def in_child(work):
-    """The exit code of `work`, run in a fork."""
-    if (pid := os.fork()) == 0:
-        code = 99
-        try:
-            code = work()
-        finally:
-            os._exit(code)
-    return lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def fail_at(nth, fail):
@@ -225,65 +201,48 @@ def test_runs_at_once_take_turns(site, run, old, new):
     assert sources(site) in (after(OLD_COMMITS), after(NEW_COMMITS))
 
 
-def test_files_as_people_save_them_read_the_same(site, run, new, tmp_path):
-    saved = shutil.copytree(new, tmp_path / "saved")
-    names = (saved / "series").read_text().split()
-    (saved / "series").write_text(
-        "# Ours\n\n" + "".join(f" {n}  # why\n" for n in names)
-    )
-    for path in saved.iterdir():
-        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert run("apply", patches=saved) == 0
-    assert sources(site) == after(NEW_COMMITS)
+@pytest.fixture
+def strict_umask():
+    before = os.umask(0o077)
+    yield
+    os.umask(before)
+
+
+def test_what_apply_writes_is_as_readable_as_vllm(
+    site, run, patches, checkout_of_new, tmp_path, strict_umask
+):
+    checkout = shutil.copytree(checkout_of_new, tmp_path / "checkout")
+    commit(checkout, {"vllm/added/folder/d.py": "d = 1\n"})
+    assert cli("export", checkout, "--patches", patches) == 0
+    (site / "vllm").chmod(0o755)
+    (site / "vllm/__init__.py").chmod(0o644)
+    expected = {RECORD_NAME: 0o644, "vllm/added/folder/d.py": 0o644}
+    expected |= {"vllm/added": 0o755, "vllm/added/folder": 0o755}
+    for _ in "the first time", "over a private record":
+        assert run("apply", patches=patches) == 0
+        assert {n: (site / n).stat().st_mode & 0o777 for n in expected} == expected
+        (site / RECORD_NAME).chmod(0o600)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_root_leaves_a_users_vllm_theirs(site, run):
+    for path in site.rglob("*"):
+        os.chown(path, 1234, 1234)
+    assert run("apply") == 0
+    assert {path.stat().st_uid for path in site.rglob("*")} == {1234}
 
 
 @pytest.mark.parametrize(
-    ("old_text", "new_text", "message"),
+    ("damage", "cause"),
     [
-        ("+a3 = 33", "+a3 = 34", "does not give the vllm/a.py"),
-        ("@@ -1,7 +1,7", "@@ -2,7 +2,7", "does not give the vllm/a.py"),
-        ("+a3 = 33\n", "", "is damaged"),
-        ("Upstream-Status", "Status", "no `Upstream-Status:` trailer"),
+        ({"vllm/_version.py": "__version__ = '2.0'\n"}, "holds vLLM 2.0"),
+        ({"vllm/__init__.py": None}, "holds no vllm/ package"),
+        ({RECORD_NAME: "{"}, "is damaged"),
     ],
 )
-def test_a_hand_edited_patch_is_refused(
-    site, run, new, tmp_path, capsys, old_text, new_text, message
-):
-    edited = shutil.copytree(new, tmp_path / "edited")
-    (patch,) = edited.glob("0001*")
-    patch.write_text(patch.read_text().replace(old_text, new_text))
-    assert run("apply", patches=edited) == 2
-    assert message in capsys.readouterr().err
-    assert read_files(site) == BASE_FILES
-
-
-def test_the_wheel_patches_real_vllm_with_no_git_and_no_torch(tmp_path):
-    from hatchling.builders.wheel import WheelBuilder
-
-    from vllm_overlay.series.patches import bundled_directory, read_series
-    from vllm_overlay.series.target import find_target
-
-    (wheel,) = WheelBuilder(str(ROOT)).build(
-        directory=str(tmp_path), versions=["standard"]
-    )
-    site = tmp_path / "site"
-    zipfile.ZipFile(wheel).extractall(site)
-    installed = find_target(None, "")
-    names = [
-        "vllm/__init__.py",
-        "vllm/_version.py",
-        *read_series(bundled_directory()).changes,
-    ]
-    write_files(site, {name: installed.read(name).decode() for name in names})
-    write_files(site, {"torch.py": "raise SystemExit('torch was imported')"})
-
-    def overlay(*args):
-        command = [sys.executable, "-m", "vllm_overlay", *args]
-        result = subprocess.run(
-            command, cwd=site, env={"PATH": ""}, capture_output=True, text=True
-        )
-        assert str(site) in result.stdout, result.stderr
-        return result.returncode
-
-    assert [overlay(c) for c in ("revert", "status", "apply", "status")] == [0, 1, 0, 0]
-    assert read_files(site / "vllm_overlay/patches") == read_files(ROOT / "patches")
+def test_status_prints_json_on_an_error_too(site, run, capsys, damage, cause):
+    write_files(site, damage)
+    assert run("status", "--json") == 2
+    report = json.loads(capsys.readouterr().out)
+    assert report["state"] == "error"
+    assert cause in report["error"]

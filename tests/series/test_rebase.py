@@ -3,13 +3,20 @@
 import hashlib
 import re
 import shutil
-import signal
-import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.series.conftest import BASE_FILES, cli, commit, git, read_files, write_files
+from tests.series.conftest import (
+    BASE_FILES,
+    cli,
+    commit,
+    git,
+    in_child,
+    read_files,
+    write_files,
+)
 from vllm_overlay.series.patches import read_pin, read_series
 
 A = BASE_FILES["vllm/a.py"]
@@ -17,7 +24,7 @@ OUTCOME = re.compile(r"^ +\d +Change it +(to do|\w+)", re.MULTILINE)
 
 
 class Project:
-    def __init__(self, root, patches, archive, capsys):
+    def __init__(self, root, patches, checkout, capsys):
         self.root, self._capsys = root / "my project", capsys
         self.patches = shutil.copytree(patches, self.root / "patches")
         self.checkout, self.upstream = root / "checkout", root / "upstream"
@@ -29,7 +36,7 @@ class Project:
                 "patches/watched": "",
             },
         )
-        assert cli("checkout", self.checkout, "--from", archive, *self._where[:2]) == 0
+        shutil.copytree(checkout, self.checkout)
         self.tip = git(self.checkout, "rev-parse", "HEAD")
         git(root, "init", self.upstream)
         commit(self.upstream, BASE_FILES)
@@ -73,8 +80,9 @@ class Project:
 
 
 @pytest.fixture
-def project(tmp_path, new, archive, capsys):
-    return Project(tmp_path, new, archive, capsys)
+def project(tmp_path, new, checkout_of_new, capsys, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return Project(tmp_path, new, checkout_of_new, capsys)
 
 
 CONFLICTING = {"vllm/a.py": A.replace("a3 = 3\n", "a3 = 4\n")}
@@ -161,7 +169,6 @@ def sdist(project, tmp_path, monkeypatch):
     git(project.upstream, "archive", "--prefix=vllm-2.0/", "--output", path, "v2.0")
     write_files(tmp_path, {"index/vllm/index.html": f'<a href="{path.as_uri()}">x</a>'})
     monkeypatch.setenv("UV_DEFAULT_INDEX", (tmp_path / "index").as_uri())
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return path
 
 
@@ -190,42 +197,107 @@ def test_bad_input_changes_nothing(project, sdist):
     project.assert_unchanged()
 
 
-DIE_AT = """
-import os, signal, sys
-from vllm_overlay.cli import main
-left = int(sys.argv[1])
-def count(event, args):
-    global left
-    if event in ("subprocess.Popen", "os.rename") and (left := left - 1) < 0:
-        os.kill(os.getpid(), signal.SIGKILL)
-sys.addaudithook(count)
-sys.exit(main(sys.argv[2:]))
-"""
+def test_comments_and_unlisted_files_survive_a_move(project):
+    ours = {
+        name: "# Ours\n"
+        + (project.patches / name).read_text().replace("\n", " # why\n")
+        for name in ("series", "pin.toml")
+    } | {"0009-Parked.patch": "parked"}
+    write_files(project.patches, ours)
+    assert project.rebase(*project.release())[0] == 0
+    ours["pin.toml"] = ours["pin.toml"].replace("1.0", "2.0").replace("unknown", "")
+    assert read_files(project.patches).items() >= ours.items()
+
+
+def test_a_patch_that_arrives_during_a_conflict_is_not_lost(
+    project, checkout_of_new, tmp_path
+):
+    project.rebase(*project.release(CONFLICTING))
+    theirs = shutil.copytree(checkout_of_new, tmp_path / "theirs")
+    commit(theirs, {"vllm/theirs.py": "t = 1\n"})
+    assert cli("export", theirs, "--patches", project.patches) == 0
+    project.before = read_files(project.root)
+    git(project.checkout, "reset", "--hard")
+    assert project.rebase("--continue")[0] == 2
+    assert "new: 0004" in project.output
+    project.assert_unchanged()
+    assert project.rebase("--abort")[0] == 0
+
+
+def test_a_fault_in_watched_stops_a_move_before_it_begins(project):
+    write_files(project.patches, {"watched": "vllm.a.a1\n"})
+    assert project.rebase(*project.release()) == (2, [])
+    assert "'vllm.a.a1', which is not like" in project.output
+
+
+def test_the_summary_is_short_and_ranked_and_a_failed_import_fails(project):
+    write_files(
+        project.patches, {"watched": "".join(f"vllm.a:a{i}\n" for i in range(30))}
+    )
+    changed = re.sub(r"(?m)^(a(7|8|9|1\d|20|21) = )", r"\1-", A)
+    release = project.release(
+        {"vllm/a.py": "import vllm.absent\n" + changed.replace("a29 = 29\n", "")}
+    )
+    for flags in ["--dry-run"], []:
+        assert project.rebase(*release, *flags)[0] == 1
+        summary = project.output[project.output.index("To look at") :].splitlines()
+        assert summary[:3] == [
+            "To look at, worst first: 1 import error, 1 gone, 15 changed.",
+            "  import error: vllm/a.py:1: ModuleNotFoundError: No module named "
+            "'vllm.absent'",
+            "  gone: vllm.a:a29",
+        ]
+        assert len(summary) < 20
+        details = Path(re.search(r" is in (.*)", project.output)[1]).read_text()
+        assert "-a21 = 21\n+a21 = -21" in details
+        assert "+a21" not in project.output
+    project.assert_moved()
+
+
+def _keep_each_state(folders, store):
+    """Copy what a kill would leave, before each command and rename. For a fork only."""
+    seen = set()
+
+    def keep(event, args):
+        if event not in ("subprocess.Popen", "os.rename"):
+            return
+        paths = [path for folder in folders for path in folder.rglob("*")]
+        # These are only ever added to, or are git's caches.
+        paths = [p for p in paths if not {"objects", "logs", "index"} & set(p.parts)]
+        if (
+            state := frozenset((p, p.is_file() and p.read_bytes()) for p in paths)
+        ) not in seen:
+            seen.add(state)
+            for folder in folders:
+                shutil.copytree(folder, store / str(len(seen)) / folder.name)
+
+    sys.addaudithook(keep)
 
 
 def test_a_kill_at_any_point_leaves_whole_patches_and_can_be_continued(
     project, tmp_path
 ):
     release = project.release({"vllm/a.py": A.replace("a5 = 5\n", "a5 = 55\n")})
-    originals = {
-        path: shutil.copytree(path, tmp_path / f"{path.name}.saved")
-        for path in (project.root, project.checkout)
-    }
-    old, seen = read_files(project.patches), []
-    for when in range(0, 999, 2):
-        arguments = map(str, [when, "rebase", *release, *project._where])
-        status = subprocess.run([sys.executable, "-c", DIE_AT, *arguments]).returncode
+    folders, store = (project.root, project.checkout), tmp_path / "states"
+    shutil.rmtree(project.checkout / ".git/hooks", ignore_errors=True)  # Less to copy
+    old = read_files(project.patches)
+    assert (
+        in_child(
+            lambda: _keep_each_state(folders, store) or project.rebase(*release)[0]
+        )()
+        == 0
+    )
+    project.assert_moved()
+    moved, seen = read_files(project.root), []
+    new = read_files(project.patches)
+    for state in store.iterdir():
+        for folder in folders:
+            shutil.rmtree(folder)
+            (state / folder.name).rename(folder)
         seen.append(read_files(project.patches))
-        if status != -signal.SIGKILL:
-            break
         if project.rebase("--continue")[0] and read_files(project.patches) == old:
             assert project.rebase(*release)[0] == 0, project.output
-        assert read_pin(project.patches).version == "2.0"
-        assert "vllm==2.0" in read_files(project.root)["pyproject.toml"]
-        for path, saved in originals.items():
-            shutil.rmtree(path)
-            shutil.copytree(saved, path)
-    project.assert_moved()
+        assert read_files(project.root) == moved
     # Between two renames the folder is missing, and never mixed.
-    assert all(files in (old, seen[-1], {}) for files in seen)
-    assert min(seen.count(old), seen.count(seen[-1])) > 1
+    assert all(files in (old, new, {}) for files in seen)
+    assert min(seen.count(old), seen.count(new)) > 1
