@@ -11,9 +11,11 @@ import torch
 import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.clients import ask
 from tests.support.engine import Job, count_samples
 from tests.support.grammars import SCHEMAS
 from tests.support.models import make_tokenizer
+from tests.support.recital import save_reciter
 from vllm_overlay.bench.server import serve
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -209,3 +211,59 @@ def test_a_forced_tool_call_keeps_to_its_schema_in_bursts(server, stream):
     jsonschema.validate(arguments, SCHEMAS[2])
     found = counts(server) - before
     assert found["graph"] > 3 * found["turns"]
+
+
+RECITAL = [
+    *("<think>", "Need", " the", " chart", " first", "</think>", "Checking", "."),
+    *("<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "sail", "<｜tool▁sep｜>"),
+    *('{"', "port", '": "', "Oban", '", "', "days", '": ', "3", "}"),
+    *("<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"),
+]
+
+
+@pytest.fixture(scope="module")
+def reciter(tmp_path_factory):
+    flags = [
+        *SMALL,
+        "--max-num-seqs=1",
+        "--served-model-name=model",
+        "--enable-scale-out",
+        "--enable-auto-tool-choice",
+        "--tool-call-parser=deepseek_v31",
+        "--reasoning-parser=deepseek_r1",
+    ]
+    model = save_reciter(tmp_path_factory.mktemp("reciter"), RECITAL)
+    with serve(model, flags, FOUR_STEPS) as running:
+        yield running
+
+
+def ask_in_bursts(server, api, stream, **params):
+    before = counts(server)
+    reply = ask(server.request, api, stream, temperature=0, max_tokens=40, **params)
+    grown = counts(server) - before
+    assert grown["graph"] > 2 * grown["turns"]
+    reply.logprobs = len(reply.logprobs)  # Their values are rounded by batch.
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("api", "params"),
+    [
+        ("chat", dict(stream_interval=2)),
+        ("chat", dict(stop=["ZZ"])),
+        ("responses", dict(stop=["ZZ", "first</think>Z"])),
+        ("messages", dict(stop=["ZZ", "3}Z"])),
+        ("generate-derender", dict(stream_interval=3, stop=["ZZ"])),
+    ],
+)
+def test_a_recited_reply_streams_whole_through_the_parsers(reciter, api, params):
+    reply = ask_in_bursts(reciter, api, True, **params)
+    assert (reply.reasoning, reply.content) == ("Need the chart first", "Checking.")
+    assert reply.calls == [("sail", {"port": "Oban", "days": 3})]
+    assert reply == ask_in_bursts(reciter, api, False, **params)
+
+
+def test_an_interval_of_1_gets_one_token_an_event_from_bursts(reciter):
+    assert max(ask_in_bursts(reciter, "completions", True).chunks) >= 4
+    reply = ask_in_bursts(reciter, "completions", True, stream_interval=1)
+    assert (reply.content, set(reply.chunks)) == ("".join(RECITAL), {1})
