@@ -1,17 +1,16 @@
+import contextlib
+import io
 import json
 
 import pytest
 
 from tests.conftest import HAS_GPU
+from vllm_overlay.bench.comparison import contenders
+from vllm_overlay.bench.flags import with_dotted_compilation_config, without_secrets
 from vllm_overlay.bench.gpu_probe import covered_length
 from vllm_overlay.bench.offline import engine_args
 from vllm_overlay.bench.report import print_report
-from vllm_overlay.bench.run import (
-    _with_dotted_compilation_config,
-    contenders,
-)
 from vllm_overlay.bench.schemas import read_schemas
-from vllm_overlay.bench.server import without_secrets
 from vllm_overlay.bench.workloads import INTERFACES, Workload
 from vllm_overlay.cli import main
 
@@ -22,27 +21,32 @@ SMALL = [
 ]
 
 
-def bench(models, tmp_path, workloads):
-    path = tmp_path / "results.json"
-    options = [
-        "--workloads",
-        workloads,
-        "--json",
-        str(path),
-        "--max-num-seqs",
-        "8",
-        *SMALL,
-    ]
-    assert main(["bench", models("dense"), *options]) == 0
-    return json.loads(path.read_text())["servers"]
+COUNTED = ["greedy:6", "chat:2", "json:2"]
+SAME_TOKENS = [f"logprobs:2/{interface}" for interface in INTERFACES] + [
+    "logprobs:2@50%"
+]
+
+
+def bench(models, folder, workloads):
+    path = folder / "results.json"
+    options = ["--workloads", workloads, "--json", str(path), f"--logs={folder}"]
+    assert main(["bench", models("dense"), *options, "--max-num-seqs=8", *SMALL]) == 0
+    return json.loads(path.read_text())
+
+
+@pytest.fixture(scope="module")
+def benchmark(models, tmp_path_factory, forked_servers):
+    """One run for several tests: its folder, its servers' results and its table."""
+    folder, table = tmp_path_factory.mktemp("bench"), io.StringIO()
+    with contextlib.redirect_stdout(table):
+        results = bench(models, folder, ",".join(COUNTED + SAME_TOKENS))
+    return folder, results["servers"], table.getvalue()
 
 
 @pytest.mark.skipif(HAS_GPU, reason="set VLLM_OVERLAY_DEVICE=host to run it")
 @pytest.mark.release
-def test_a_decode_step_takes_at_most_five_launches_and_no_wait(
-    models, tmp_path, capsys
-):
-    servers = bench(models, tmp_path, "greedy:6,chat:2,json:2")
+def test_a_decode_step_takes_at_most_five_launches_and_no_wait(benchmark):
+    _, servers, table = benchmark
     for workload in "greedy:6", "chat:2":
         stock, overlay = (
             server["workloads"][workload]["counts"] for server in servers.values()
@@ -51,7 +55,6 @@ def test_a_decode_step_takes_at_most_five_launches_and_no_wait(
         assert overlay["launches"] <= 5 * overlay["steps"]
         assert overlay["waits"] == 0
         assert stock["launches"] > 15 * stock["steps"]
-    table = capsys.readouterr().out
     assert "launches/step" in table
     assert "json:2: a step waits" in table
     guided = servers["overlay"]["workloads"]["json:2"]["counts"]
@@ -60,19 +63,27 @@ def test_a_decode_step_takes_at_most_five_launches_and_no_wait(
 
 
 @pytest.mark.release
-def test_every_interface_and_a_fixed_rate_make_the_same_tokens(models, tmp_path):
-    names = [f"logprobs:2/{interface}" for interface in INTERFACES] + ["logprobs:2@50%"]
-    servers = bench(models, tmp_path, ",".join(names)).values()
-    rows = [row for server in servers for row in server["workloads"].values()]
-    assert len(rows) == len(servers) * len(names)
+def test_every_interface_and_a_fixed_rate_make_the_same_tokens(benchmark):
+    servers = benchmark[1].values()
+    names = [str(Workload.parse(name)) for name in SAME_TOKENS]
+    rows = [server["workloads"][name] for server in servers for name in names]
     assert len({run["tokens"] for row in rows for run in row["runs"]}) == 1
     rates = [row["rate"] for row in rows if row["rate"]]
     assert rates == rates[:1] * len(servers)
 
 
+@pytest.mark.release
+def test_the_logs_and_the_share_of_graphed_steps_are_kept(benchmark):
+    folder, servers, table = benchmark
+    for name in "overlay.log", "overlay-LLM.log":
+        assert "vllm-overlay is on" in (folder / name).read_text()
+    assert [*servers["overlay"]["workloads"]["greedy:6"]["steps"]] == ["graph"]
+    assert "100.0%" in table
+
+
 @pytest.mark.cuda
 def test_all_three_servers_make_the_same_number_of_tokens(models, tmp_path):
-    servers = bench(models, tmp_path, "greedy:4")
+    servers = bench(models, tmp_path, "greedy:4")["servers"]
     assert list(servers) == ["stock", "tuned", "overlay"]
     for server in servers.values():
         row = server["workloads"]["greedy:4"]
@@ -162,7 +173,7 @@ def test_overlapping_kernels_count_once():
 )
 def test_a_users_compilation_config_adds_to_tuned_stocks(flags):
     tuned = contenders(on_host=False)[1]
-    args = engine_args([*tuned.flags, *_with_dotted_compilation_config(flags)])
+    args = engine_args([*tuned.flags, *with_dotted_compilation_config(flags)])
     config = args.compilation_config
     assert (config.backend, config.cudagraph_mode.name) == ("eager", "FULL")
 

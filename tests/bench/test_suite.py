@@ -6,9 +6,8 @@ import pytest
 import transformers as hf
 
 from tests.conftest import HAS_GPU
+from vllm_overlay.bench.deployments import DEPLOYMENTS
 from vllm_overlay.bench.models import write_model
-from vllm_overlay.bench.run import parse_workloads
-from vllm_overlay.bench.suite import DEPLOYMENTS
 from vllm_overlay.bench.summary import draw_chart, print_summary
 from vllm_overlay.cli import main
 
@@ -17,6 +16,7 @@ SERVERS = ["stock", "tuned", "overlay"]
 
 @pytest.mark.release
 @pytest.mark.skipif(HAS_GPU, reason="scripts/gpu-check.sh runs the suite")
+@pytest.mark.usefixtures("forked_servers")
 def test_parts_add_up_in_one_folder(tmp_path, capsys):
     def run(part, *flags):
         small = ["--kv-cache-memory-bytes", "64M", "--gpu-memory-utilization", "0.1"]
@@ -49,8 +49,7 @@ def made_up_suite(overlay_seconds):
 
     deployments = {}
     for name, deployment in DEPLOYMENTS.items():
-        rows = deployment.rows.items()
-        roles = {str(w): role for role, names in rows for w in parse_workloads(names)}
+        roles = {str(workload): role for workload, role in deployment.roles().items()}
         times = zip(SERVERS, (12, 8, overlay_seconds))
         deployments[name] = {
             "model": name,
@@ -64,7 +63,7 @@ def made_up_suite(overlay_seconds):
 
 def test_each_target_is_met_missed_or_not_measured(capsys):
     def summary(suite):
-        print_summary(suite, SERVERS, 12)
+        print_summary(suite)
         return re.sub(" +", " ", capsys.readouterr().out)
 
     output = summary(suite := made_up_suite(4.5))
@@ -79,8 +78,25 @@ def test_each_target_is_met_missed_or_not_measured(capsys):
     assert "mean, over stock at least 2.5 not measured" in summary(suite)
 
 
+def test_a_run_that_ended_early_shows_what_it_measured(capsys):
+    suite = made_up_suite(4)
+    for results in suite["deployments"].values():
+        for server in results["servers"].values():
+            for row in server["workloads"].values():
+                row.pop("gpu_seconds_per_token", None)
+                row["steps"] = {"graph": 3, "num_tokens": 1}
+    del suite["deployments"]["llama3-8b"]["servers"]["overlay"]["workloads"]["json:256"]
+    print_summary(suite)
+    output = re.sub(" +", " ", capsys.readouterr().out)
+    assert "GPU is busy at least 0.9 not measured" in output
+    assert "mean, over stock at least 2.5 not measured" in output
+    assert "guard rows, over stock at least 0.98 3.000 met" in output
+    assert "75.0%" in output
+    assert "chat:32: steps on vLLM's own path: 1 for num_tokens." in output
+
+
 def test_the_chart_has_every_server_and_row(tmp_path):
-    draw_chart(made_up_suite(4), SERVERS, tmp_path / "chart.svg")
+    draw_chart(made_up_suite(4), tmp_path / "chart.svg")
     texts = list(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
     assert {*SERVERS, "qwen3-1.7b-eagle3 json:64", "3", "1.5"} <= set(texts)
     assert "Tokens per second over stock's, on <H100>" in texts

@@ -1,53 +1,111 @@
 import json
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
+from tests.conftest import HAS_GPU
+from vllm_overlay.bench.device import device_name
+from vllm_overlay.bench.server import Launcher, Setup, wait_until_ready
+from vllm_overlay.bench.waiting import Deadline
 from vllm_overlay.cli import main
-from vllm_overlay.verify.cases import Case
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.verify import exact
+from vllm_overlay.verify.cases import Case, make_crowd
 from vllm_overlay.verify.compare import deviations, first_difference
 from vllm_overlay.verify.traffic import Choice, Reply
+from vllm_overlay.verify.verdict import Subject
 
 FLAGS = [
     "--max-model-len=128",
-    "--max-num-seqs=32",
-    "--max-num-batched-tokens=128",
+    # The small cache holds this many of the cases, so they alone preempt nothing.
+    "--max-num-seqs=8",
+    "--max-num-batched-tokens=256",
     "--kv-cache-memory-bytes=64M",
     "--gpu-memory-utilization=0.1",
 ]
+FAULT = "--worker-extension-cls=tests.verify.faults."
 
 
 @pytest.fixture
-def verify(models, capsys, monkeypatch):
-    monkeypatch.setenv("VLLM_MAX_NUM_BAD_WORDS", "6")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
-
+def verify(models, capsys, tmp_path, forked_servers):
     def run(*flags):
-        return main(
-            ["verify", models("dense"), *FLAGS, *flags]
-        ), capsys.readouterr().out
+        status = main(["verify", models("dense"), f"--logs={tmp_path}", *FLAGS, *flags])
+        return status, *capsys.readouterr()
 
     return run
 
 
 @pytest.mark.release
-def test_a_sound_build_passes_both_passes(verify):
-    status, output = verify()
+def test_a_sound_build_passes_both_passes(verify, tmp_path):
+    status, output, progress = verify()
     assert status == 0, output
-    assert int(re.search(r"the same, .* through (\d+) preemptions", output)[1]) > 0
+    for event in (
+        "preemptions",
+        "aborts",
+        "stop tokens",
+        "stop strings",
+        "cached tokens",
+    ):
+        assert int(re.search(rf"They include.* {event}: (\d+)", output)[1]) > 0
     assert "The tolerance is" in output
     assert min(map(int, re.findall(r"(\d+)% of \d+ steps", output))) > 50
+    assert f"PASSED on {device_name() if HAS_GPU else 'the host platform'}" in output
+    assert "exact-overlay: sending 2 for a preemption" in progress
+    assert len([*tmp_path.glob("*.log")]) == 4
 
 
 @pytest.mark.release
 def test_an_off_by_one_in_the_burst_fails_and_names_a_request(verify):
-    status, output = verify("--worker-extension-cls=tests.verify.off_by_one.Extension")
+    status, output, _ = verify("--side-by-side", FAULT + "OffByOne")
     assert status == 1
     assert re.search(r"Request [\w-]+ differs: token_ids\[\d+\] is", output)
     [command] = [line for line in output.splitlines() if "curl" in line]
     assert json.loads(shlex.split(command)[-1])["prompt"]
+    assert re.search(r"From .*exact-overlay.log", output)
+    assert "FAILED on" in output
+
+
+@pytest.mark.release
+@pytest.mark.usefixtures("forked_servers")
+def test_a_garbage_drafter_fails_although_its_tokens_are_right(
+    models, tmp_path, capsys
+):
+    model = models("dense")
+    speculation = {"method": "draft_model", "model": model, "num_speculative_tokens": 2}
+    speculation["draft_sample_method"] = "probabilistic"
+    flags = [*FLAGS, FAULT + "GarbageDrafter", "-sc", json.dumps(speculation)]
+    env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_OVERLAY_STEPS": "4"}
+    setups = [Setup(m, flags, env | {"VLLM_OVERLAY": m}) for m in ("0", "strict")]
+    with Launcher(model, tmp_path, Deadline()).launch(*setups) as (stock, overlay):
+        wait_until_ready(stock, overlay)
+        plan = exact.make_plan(stock)
+        plan = plan._replace(waves={"drafts": plan.waves["drafts"]})
+        stocks, sound = exact.run_plan(stock, plan), exact.run_plan(overlay, plan)
+        overlay.call_worker("spoil_drafter")
+        spoiled = exact.run_plan(overlay, plan)
+    subject = Subject(model, setups[1], overlay.log)
+
+    # These few requests get as far as the last check, that of what was covered.
+    with pytest.raises(OverlayError, match="could not bring about preemptions"):
+        exact.judge(plan, sound, stocks, subject)
+    assert float(re.search(r"accepts (.*?)% of", capsys.readouterr().out)[1]) > 90
+    assert not exact.judge(plan, spoiled, stocks, subject)
+    output = capsys.readouterr().out
+    assert "2 requests are the same" in output
+    assert "accept different shares" in output
+
+
+@pytest.mark.parametrize("block_size", [16, 64, 128])
+@pytest.mark.parametrize("max_blocks", [5, 8, 16, 23])
+def test_a_crowd_is_admitted_whole_and_outgrows_the_cache(block_size, max_blocks):
+    max_len = max_blocks * block_size
+    bodies = [c.body for c in make_crowd(24 * block_size, block_size, max_len, False)]
+    starts = [len(body["prompt"]) for body in bodies]
+    ends = [len(body["prompt"]) + body["max_tokens"] for body in bodies]
+    assert max(ends) <= max_len
+    first, last = (sum(-(-n // block_size) for n in each) for each in (starts, ends))
+    assert first <= 23 < last
 
 
 CASE = Case("greedy", {"prompt": [5, 6], "temperature": 0})

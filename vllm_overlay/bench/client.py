@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 import aiohttp
 
+from vllm_overlay.bench.waiting import Deadline
 from vllm_overlay.bench.workloads import Body
 from vllm_overlay.errors import OverlayError
 
+_PROCESSES = multiprocessing.get_context("spawn")
 _STREAMS_PER_PROCESS = 32
 _MAX_PROCESSES = max((os.cpu_count() or 1) // 2, 1)  # The server needs the rest.
 _HEAD_START_SECONDS = 0.1  # for handing the requests out
@@ -54,11 +56,12 @@ class _Stream(NamedTuple):
 
 class Client(ProcessPoolExecutor):
     def __init__(self) -> None:
-        super().__init__(_MAX_PROCESSES, multiprocessing.get_context("spawn"))
+        super().__init__(_MAX_PROCESSES, _PROCESSES)
 
     def measure(
         self,
         url: str,
+        deadline: Deadline,
         bodies: list[Body],
         concurrency: int,
         arrivals: list[float] | None = None,
@@ -71,7 +74,9 @@ class Client(ProcessPoolExecutor):
         requests = list(map(_Request.make, bodies, due))
         lanes = range(len(bodies) if arrivals else concurrency)
         futures = [
-            self.submit(_send_share, url, requests[i::count], len(lanes[i::count]))
+            self.submit(
+                _send_share, url, deadline, requests[i::count], len(lanes[i::count])
+            )
             for i in range(count)
         ]
         shares, loads = zip(*(future.result() for future in futures))
@@ -91,24 +96,27 @@ class Client(ProcessPoolExecutor):
 
 
 def _send_share(
-    url: str, requests: list[_Request], concurrency: int
+    url: str, deadline: Deadline, requests: list[_Request], concurrency: int
 ) -> tuple[list[_Stream], float]:
     cpu, wall = time.process_time(), time.monotonic()
     try:
-        streams = asyncio.run(_send_all(url, iter(requests), concurrency))
+        sending = _send_all(url, deadline, iter(requests), concurrency)
+        streams = asyncio.run(asyncio.wait_for(sending, deadline.left()))
+    except TimeoutError:
+        raise TimeoutError from None  # aiohttp's own may not survive pickling.
     except aiohttp.ClientError as error:
         raise OverlayError(f"A request failed: {error}") from None
     return streams, (time.process_time() - cpu) / (time.monotonic() - wall)
 
 
 async def _send_all(
-    url: str, requests: Iterator[_Request], concurrency: int
+    url: str, deadline: Deadline, requests: Iterator[_Request], concurrency: int
 ) -> list[_Stream]:
     async with aiohttp.ClientSession(
         url,
         connector=aiohttp.TCPConnector(limit=0),
         headers={"Content-Type": "application/json"},
-        timeout=aiohttp.ClientTimeout(sock_read=1800),
+        timeout=aiohttp.ClientTimeout(sock_read=deadline.answer_seconds),
         read_bufsize=1 << 20,  # A chunk with logprobs is a long line.
     ) as session:
 

@@ -11,13 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from vllm_overlay.bench.waiting import poll
 from vllm_overlay.bench.workloads import Body
 from vllm_overlay.errors import OverlayError
 
 _NUM_STEPS = 80
 
 
-def measure_grammar_wait(model: str, bodies: list[Body]) -> dict[str, list[float]]:
+def measure_grammar_wait(
+    model: str, bodies: list[Body], timeout: float
+) -> dict[str, list[float]]:
     """Seconds for each step, in stock and in the overlay. For the host platform."""
     import vllm_overlay.host.worker  # noqa: F401  It installs the emulated device.
 
@@ -34,7 +37,7 @@ def measure_grammar_wait(model: str, bodies: list[Body]) -> dict[str, list[float
     config = EngineArgs(model, max_num_seqs=len(bodies)).create_engine_config()
     vocab_size, device = config.model_config.get_vocab_size(), torch.device("cpu")
     manager = StructuredOutputManager(config)
-    requests = _requests(bodies, manager)
+    requests = _requests(bodies, manager, timeout)
     req_ids = list(requests)
     rows = {req_id: row for row, req_id in enumerate(req_ids)}
 
@@ -79,7 +82,7 @@ def measure_grammar_wait(model: str, bodies: list[Body]) -> dict[str, list[float
     return {"stock": list(stock), "overlay": list(overlay)}
 
 
-def _requests(bodies: list[Body], manager: Any) -> dict[str, Any]:
+def _requests(bodies: list[Body], manager: Any, timeout: float) -> dict[str, Any]:
     """Those that vLLM gives to xgrammar, compiled."""
     from vllm.exceptions import VLLMValidationError
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
@@ -101,8 +104,8 @@ def _requests(bodies: list[Body], manager: Any) -> dict[str, Any]:
         manager.grammar_init(request)
     if not requests:
         raise OverlayError("xgrammar supports none of these schemas.")
-    for request in requests.values():
-        assert request.structured_output_request is not None
-        while request.structured_output_request.grammar is None:
-            time.sleep(0.01)
-    return requests
+    compiling: list[Any] = [r.structured_output_request for r in requests.values()]
+    for _ in poll(timeout, lambda: "the schemas are still compiling"):
+        if all(each.grammar is not None for each in compiling):
+            return requests
+    raise OverlayError(f"The schemas did not compile in {timeout:.0f} s.")

@@ -43,11 +43,11 @@ _CUT_DOWN = {
 }
 
 
-def write_model(name: str, folder: Path) -> tuple[Path, Path]:
+def write_model(name: str, folder: Path, cut_down: bool = False) -> tuple[Path, Path]:
     """The folders of the model, and of an EAGLE-3 head for it."""
     family, sizes, more = _SHAPES[name]
     shape: dict[str, Any] = _COMMON | dict(zip(_FIELDS, sizes)) | more
-    if read_settings().on_host:
+    if cut_down or read_settings().on_host:
         shape |= _CUT_DOWN
     model, head = folder / name, folder / f"{name}-eagle3"
     _write_config(family, shape, model)
@@ -83,5 +83,5 @@ def _make_tokenizer(size: int) -> hf.PreTrainedTokenizerFast:
     )
 
 
-if __name__ == "__main__":  # for scripts/gpu-check.sh
+if __name__ == "__main__":
     write_model(sys.argv[1], Path(sys.argv[2]))

@@ -3,19 +3,22 @@
 import contextlib
 import multiprocessing
 import os
-import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from vllm_overlay.bench.client import Sample
-from vllm_overlay.bench.server import failure, stop
+from vllm_overlay.bench.logs import ServerError
+from vllm_overlay.bench.server import Launcher, Setup, stop
+from vllm_overlay.bench.waiting import Deadline, progress
 from vllm_overlay.bench.workloads import Body
 
+_PROCESSES = multiprocessing.get_context("spawn")
 _llm: Any = None  # in that process
 
 
@@ -23,34 +26,42 @@ _llm: Any = None  # in that process
 class Offline:
     pool: ProcessPoolExecutor
     process: psutil.Process
+    log: Path
+    deadline: Deadline
 
     def generate(self, bodies: list[Body]) -> Sample:
-        return self.pool.submit(_generate, bodies).result()
+        return self.call(self.deadline.for_answer(), _generate, bodies)
 
     def call_worker(self, method: str, *args: str) -> Any:
-        return self.pool.submit(_call_worker, method, args).result()
+        return self.call(self.deadline.for_answer(), _call_worker, method, args)
+
+    def call(self, seconds: float, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return self.pool.submit(function, *args).result(seconds)
+        except Exception as error:  # vLLM may raise anything.
+            raise ServerError(f"{self.log.stem} failed: {error!r}", self.log) from error
 
 
 @contextlib.contextmanager
-def load(model: str, flags: Sequence[str], env: Mapping[str, str]) -> Iterator[Offline]:
-    with (
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
-        tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log") as log,
-    ):
-        process = psutil.Process(pool.submit(os.getpid).result())
+def load(launcher: Launcher, setup: Setup) -> Iterator[Offline]:
+    log = launcher.logs / f"{setup.name}-LLM.log"
+    log.write_text("")
+    progress(f"{setup.name}: loading LLM(), with its log in {log}")
+    seconds, flags = launcher.deadline.for_start(), ["--model", launcher.model]
+    with ProcessPoolExecutor(1, _PROCESSES) as pool:
+        process = psutil.Process(pool.submit(os.getpid).result(seconds))
         try:
-            started = pool.submit(_start, ["--model", model, *flags], env, log.name)
-            if error := started.exception():
-                raise failure(f"LLM() did not start: {error!r}", log.name)
-            yield Offline(pool, process)
+            offline = Offline(pool, process, log, launcher.deadline)
+            offline.call(seconds, _start, flags + setup.flags, setup.env, log)
+            yield offline
         finally:
             stop(process)
 
 
-def _start(flags: list[str], env: Mapping[str, str], log: str) -> None:
+def _start(flags: list[str], env: Mapping[str, str], log: Path) -> None:
     global _llm
     os.environ.update(env)
-    with open(log, "a") as file:
+    with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     from vllm import LLM

@@ -22,7 +22,12 @@ def median_of(row: dict[str, Any], key: str) -> float:
 
 def print_report(results: dict[str, Any]) -> None:
     on_host = results["device"] == "host"
-    table, notes = (_host_table if on_host else _gpu_table)(results["servers"])
+    servers = results["servers"]
+    table, notes = (_host_table if on_host else _gpu_table)(servers)
+    for workload, row in servers["overlay"]["workloads"].items():
+        steps = row.get("steps", {})
+        if missed := [f"{n} for {why}" for why, n in steps.items() if why != "graph"]:
+            notes.append(f"{workload}: steps on vLLM's own path: {', '.join(missed)}.")
     for workload, seconds in results.get("grammar_wait", {}).items():
         stock, overlay = (statistics.mean(seconds[key]) for key in ("stock", "overlay"))
         notes.append(
@@ -32,7 +37,32 @@ def print_report(results: dict[str, Any]) -> None:
     CONSOLE.print(
         f"{results['model']} on {results['device']}, vLLM {results['versions']['vllm']}"
     )
-    CONSOLE.print(table, *notes, sep="\n")
+    if table.rows:
+        CONSOLE.print(table, *notes, sep="\n")
+    for name, server in servers.items():
+        if blocks := server.get("kv_blocks"):
+            seconds = server["startup_seconds"]
+            CONSOLE.print(
+                f"{name} started in {seconds:.1f} s, with {blocks:,} KV blocks."
+            )
+
+
+def rows_by_workload(servers: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each server's row, for the workloads that all of them have run."""
+    return {
+        workload: {name: each["workloads"][workload] for name, each in servers.items()}
+        for workload in servers["stock"]["workloads"]
+        if all(workload in each["workloads"] for each in servers.values())
+    }
+
+
+def graphed_share(row: dict[str, Any]) -> float | None:
+    steps = row.get("steps")
+    return steps.get("graph", 0) / sum(steps.values()) if steps else None
+
+
+def _cell(value: float | None, layout: str, factor: float = 1) -> str:
+    return "" if value is None else format(value * factor, layout)
 
 
 def _table(*figures: str) -> Table:
@@ -59,17 +89,15 @@ def _gpu_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
         "p99 gap",
         "GPU busy",
         "GPU µs/token",
+        "graphed",
     )
     notes = ["'vs tuned' is against the faster of stock and tuned in each workload."]
-    for workload in servers["stock"]["workloads"]:
-        rows = {name: server["workloads"][workload] for name, server in servers.items()}
+    for workload, rows in rows_by_workload(servers).items():
         rates = {name: token_rates(row) for name, row in rows.items()}
         best = max(rates["stock"], rates["tuned"], key=statistics.median)
         for name, row in rows.items():
-            rate, gpu_seconds = (
-                statistics.median(rates[name]),
-                row["gpu_seconds_per_token"],
-            )
+            rate = statistics.median(rates[name])
+            gpu_seconds = row.get("gpu_seconds_per_token")
             latencies = [
                 f"{median_of(row, key):.1f}"
                 for key in ("first_token_ms", "gap_ms", "gap_p99_ms")
@@ -81,8 +109,9 @@ def _gpu_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
                 "" if name == "stock" else _ratio(rates[name], rates["stock"]),
                 _ratio(rates[name], best) if name == "overlay" else "",
                 *latencies,
-                f"{rate * gpu_seconds:.0%}",
-                f"{gpu_seconds * 1e6:.1f}",
+                _cell(gpu_seconds, ".0%", rate),
+                _cell(gpu_seconds, ".1f", 1e6),
+                _cell(graphed_share(row), ".1%"),
                 end_section=name == "overlay",
             )
             if any(run["client_load"] > _CLIENT_LIMIT for run in row["runs"]):
@@ -102,11 +131,12 @@ def _host_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
         "vs stock",
         "front end µs/token",
         "vs stock",
+        "graphed",
     )
-    for workload in servers["stock"]["workloads"]:
-        stock = servers["stock"]["workloads"][workload]
-        for name, server in servers.items():
-            row, cells = server["workloads"][workload], []
+    for workload, rows in rows_by_workload(servers).items():
+        stock = rows["stock"]
+        for name, row in rows.items():
+            cells = []
             for runs, key in ("timings", "cpu_seconds"), ("runs", "front_end_seconds"):
                 ours, theirs = (
                     [1e6 * t[key] / t["tokens"] for t in r.get(runs, ()) if t["tokens"]]
@@ -125,6 +155,7 @@ def _host_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
                 f"{counts['mixed_launches'] / max(counts['mixed_steps'], 1):.1f}",
                 f"{counts['waits'] / turns:.1f}",
                 *cells,
+                _cell(graphed_share(row), ".1%"),
             )
     return table, [
         "Counts for a cut-down model on an emulated device. These are not speeds."

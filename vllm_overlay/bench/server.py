@@ -1,9 +1,8 @@
-"""Runs a real `vllm serve` on a free local port."""
+"""Runs real `vllm serve` processes on free local ports."""
 
 import contextlib
 import json
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -11,36 +10,50 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from vllm_overlay.errors import OverlayError
+from vllm_overlay.bench.logs import ServerError, last_line
+from vllm_overlay.bench.waiting import Deadline, poll, progress
 
 _HOST = "127.0.0.1"
-_OWN_FLAGS = ("--host", "--port", "--uds", "--api-key")
-_EXCEPTION = re.compile(r"(^|[])] )[\w.]+Error(: |$)")  # after any log prefix
+_HEALTH_SECONDS, _STOP_SECONDS = 5, 20
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-@dataclass(frozen=True)
+class Setup(NamedTuple):
+    """What one server is started with. Its log takes its name."""
+
+    name: str
+    flags: list[str]
+    env: dict[str, str]
+
+    def with_flags(self, *flags: str) -> "Setup":
+        return self._replace(flags=[*self.flags, *flags])
+
+
+@dataclass
 class Server:
     url: str
     log: Path
-    process: psutil.Popen
-    startup_seconds: float = 0
+    process: psutil.Process
+    deadline: Deadline
+    launched_at: float
+    startup_seconds: float = 0  # once it is ready
 
-    def request(self, path: str, body: Any = None) -> str:
+    def request(self, path: str, body: Any = None, seconds: float = 0) -> str:
         """GET, or POST if there is a body."""
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
             self.url + path, data, {"Content-Type": "application/json"}
         )
-        with _direct.open(request) as response:
+        timeout = seconds or self.deadline.for_answer()
+        with _direct.open(request, timeout=timeout) as response:
             return response.read().decode()
 
     def call_worker(self, method: str, *args: str) -> Any:
@@ -53,80 +66,112 @@ class Server:
         families = text_string_to_metric_families(self.request("/metrics"))
         return [sample for family in families for sample in family.samples]
 
+    def cache_config(self) -> dict[str, str]:
+        """The fields of vLLM's `CacheConfig`, as text."""
+        name = "vllm:cache_config_info"
+        return next(sample.labels for sample in self.samples() if sample.name == name)
 
-def check_flags(flags: Sequence[str], *also_own: str) -> None:
-    for flag in flags:
-        if (name := _flag_name(flag)) in _OWN_FLAGS + also_own:
-            raise OverlayError(
-                f"This command runs private servers, so leave out {name}."
-            )
-
-
-def without_secrets(flags: Sequence[str]) -> list[str]:
-    names = list(map(_flag_name, flags))
-    return [
-        flag
-        for flag, name, previous in zip(flags, names, ["", *flags])
-        if name != "--hf-token" and previous.replace("_", "-") != "--hf-token"
-    ]
+    def start_up_figures(self) -> dict[str, float]:
+        blocks = int(self.cache_config()["num_gpu_blocks"])
+        return {"startup_seconds": self.startup_seconds, "kv_blocks": blocks}
 
 
-def _flag_name(flag: str) -> str:
-    return flag.partition("=")[0].replace("_", "-")
+class Launcher(NamedTuple):
+    """Starts servers for one model, and keeps their logs in one folder."""
+
+    model: str
+    logs: Path
+    deadline: Deadline
+
+    @contextlib.contextmanager
+    def serve(self, setup: Setup) -> Iterator[Server]:
+        with self.launch(setup) as [server]:
+            wait_until_ready(server)
+            yield server
+
+    @contextlib.contextmanager
+    def launch(self, *setups: Setup) -> Iterator[list[Server]]:
+        """Starts them side by side, and does not wait for them."""
+        servers: list[Server] = []
+        try:
+            servers.extend(map(self._launch, setups))
+            yield servers
+        finally:
+            stop(*(server.process for server in servers))
+
+    def _launch(self, setup: Setup) -> Server:
+        with socket.create_server((_HOST, 0)) as listener:
+            port = listener.getsockname()[1]
+        log, now = self.logs / f"{setup.name}.log", time.monotonic()
+        progress(f"{setup.name}: starting, with its log in {log}")
+        args = ["serve", self.model, *setup.flags, f"--host={_HOST}", f"--port={port}"]
+        process = run_module("vllm.entrypoints.cli.main", args, setup.env, log)
+        return Server(f"http://{_HOST}:{port}", log, process, self.deadline, now)
 
 
 @contextlib.contextmanager
 def serve(model: str, flags: Sequence[str], env: Mapping[str, str]) -> Iterator[Server]:
-    with socket.create_server((_HOST, 0)) as listener:
-        port = listener.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "vllm.entrypoints.cli.main",
-        "serve",
-        model,
-        *flags,
-    ]
-    with tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log") as log:
-        start = time.monotonic()
-        process = psutil.Popen(
-            [*command, "--host", _HOST, "--port", str(port)],
-            env={**os.environ, **env},
+    """One server, whose log lasts as long as it does."""
+    with tempfile.TemporaryDirectory(prefix="vllm-") as logs:
+        launcher = Launcher(model, Path(logs), Deadline())
+        with launcher.serve(Setup("server", [*flags], {**env})) as server:
+            yield server
+
+
+def run_module(
+    module: str, args: Sequence[str], env: Mapping[str, str], log: Path
+) -> psutil.Process:
+    with log.open("wb") as file:
+        return psutil.Popen(
+            [sys.executable, "-m", module, *args],
+            env={**os.environ, "PYTHONUNBUFFERED": "1", **env},
             stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
+            stdout=file,
+            stderr=file,
         )
-        try:
-            server = Server(f"http://{_HOST}:{port}", Path(log.name), process)
-            while not _is_ready(server):
-                if process.poll() is not None:
-                    raise failure("The server did not start:", log.name)
-                time.sleep(0.2)
-            yield replace(server, startup_seconds=time.monotonic() - start)
-        finally:
-            stop(process)
 
 
-def failure(message: str, log: str) -> OverlayError:
-    """The log's end is the API server giving up. The cause is its first error."""
-    lines = Path(log).read_text(errors="replace").splitlines()
-    errors = (at for at, line in enumerate(lines) if _EXCEPTION.search(line))
-    end = next(errors, len(lines)) + 4
-    return OverlayError("\n".join([message, *lines[max(end - 40, 0) : end]]))
+def wait_until_ready(*servers: Server) -> None:
+    """Fails as soon as one of them ends."""
+    waiting, seconds = [*servers], servers[0].deadline.for_start()
+
+    def describe() -> str:
+        return f"{waiting[0].log.stem} is still starting: {last_line(waiting[0].log)}"
+
+    for _ in poll(seconds, describe):
+        for server in [*waiting]:
+            name = server.log.stem
+            if has_ended(server.process):
+                raise ServerError(f"{name} did not start.", server.log)
+            with contextlib.suppress(OSError):
+                server.request("/health", seconds=min(seconds, _HEALTH_SECONDS))
+                server.startup_seconds = time.monotonic() - server.launched_at
+                progress(f"{name}: ready after {server.startup_seconds:.0f} s")
+                waiting.remove(server)
+        if not waiting:
+            return
+    log = waiting[0].log
+    raise ServerError(f"{log.stem} was not ready in {seconds:.0f} s.", log)
 
 
-def _is_ready(server: Server) -> bool:
+def has_ended(process: psutil.Process) -> bool:
     try:
-        server.request("/health")
-    except OSError:
-        return False
-    return True
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
-def stop(process: psutil.Process) -> None:
-    """Waits for the workers too: the next server needs their GPU memory."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        family = [process, *process.children(recursive=True)]
-        process.terminate()
-        for survivor in psutil.wait_procs(family, timeout=20)[1]:
-            survivor.kill()
+def stop(*processes: psutil.Process) -> None:
+    """Waits for their children too: the next server needs the workers' GPU memory."""
+    family = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family += [process, *process.children(recursive=True)]
+            process.terminate()
+    for _ in poll(_STOP_SECONDS, lambda: "stopping"):
+        if all(map(has_ended, family)):
+            break
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=5)

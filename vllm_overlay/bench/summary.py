@@ -1,5 +1,6 @@
 """Sets a suite's results beside the targets, and draws them."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,14 @@ import pygal
 from rich import box
 from rich.table import Table
 
-from vllm_overlay.bench.report import CONSOLE, median_of, print_report, token_rates
+from vllm_overlay.bench.deployments import NUM_SUITE_ROWS
+from vllm_overlay.bench.report import (
+    CONSOLE,
+    median_of,
+    print_report,
+    rows_by_workload,
+    token_rates,
+)
 
 _GAP_FLOOR_MS = 25
 
@@ -34,39 +42,54 @@ class Target(NamedTuple):
     values: dict[str, float]  # by row; the worst one counts
 
 
-def _finished(suite: dict[str, Any], servers: list[str]) -> dict[str, Any]:
+def _compared(suite: dict[str, Any]) -> dict[str, Any]:
+    """The deployments in which every server has figures."""
+    deployments = suite["deployments"].items()
     return {
         name: results
-        for name, results in suite["deployments"].items()
-        if [len(results["servers"].get(s, {}).get("workloads", ())) for s in servers]
-        == [len(results["roles"])] * len(servers)
+        for name, results in deployments
+        if results["servers"].keys() >= {"stock", "overlay"}
+        # Parts can be run in any order. Only the host platform has no tuned stock.
+        and (
+            "tuned" in results["servers"]
+            or results["device"] == "host"
+            or not results["roles"]
+        )
     }
 
 
-def _rows(finished: dict[str, Any]) -> Iterator[Row]:
-    for name, results in finished.items():
-        for workload, role in results["roles"].items():
-            rows = {k: v["workloads"][workload] for k, v in results["servers"].items()}
-            yield Row(f"{name} {workload}", role, rows)
+def _rows(compared: dict[str, Any]) -> Iterator[Row]:
+    for name, results in compared.items():
+        for workload, rows in rows_by_workload(results["servers"]).items():
+            yield Row(f"{name} {workload}", results["roles"][workload], rows)
 
 
-def _targets(finished: dict[str, Any], num_suite_rows: int) -> Iterator[Target]:
+def _has_speeds(compared: dict[str, Any]) -> bool:
+    return all(results["device"] != "host" for results in compared.values())
+
+
+def _targets(compared: dict[str, Any]) -> Iterator[Target]:
     def each(role: str, figure: Any) -> dict[str, float]:
-        return {row.label: figure(row) for row in _rows(finished) if row.role == role}
+        found = {row.label: figure(row) for row in _rows(compared) if row.role == role}
+        return {label: value for label, value in found.items() if not math.isnan(value)}
 
     def speed_up(row: Row, *others: str) -> float:
         return row.rate("overlay") / max(map(row.rate, ("stock", *others)))
 
     def gpu_seconds(row: Row, server: str = "overlay") -> float:
-        return row.by_server[server]["gpu_seconds_per_token"]
+        return row.by_server[server].get("gpu_seconds_per_token") or math.nan
 
     def by_server(key: str, names: Any) -> dict[str, float]:
-        servers = {name: finished[name]["servers"] for name in finished.keys() & names}
-        return {n: s["overlay"][key] / s["stock"][key] for n, s in servers.items()}
+        servers = {name: compared[name]["servers"] for name in compared.keys() & names}
+        return {
+            name: each["overlay"][key] / each["stock"][key]
+            for name, each in servers.items()
+            if key in each["overlay"]  # Servers that share the GPU have none.
+        }
 
     for name, bound, others in ("stock", 2.5, ()), ("tuned stock", 2, ("tuned",)):
-        ratios = [speed_up(r, *others) for r in _rows(finished) if r.role == "suite"]
-        is_whole = len(ratios) == num_suite_rows
+        ratios = [speed_up(r, *others) for r in _rows(compared) if r.role == "suite"]
+        is_whole = len(ratios) == NUM_SUITE_ROWS
         mean = {"": statistics.geometric_mean(ratios)} if is_whole else {}
         yield Target(f"geometric mean, over {name}", bound, True, mean)
     busy = each("suite", lambda row: row.rate("overlay") * gpu_seconds(row))
@@ -79,21 +102,21 @@ def _targets(finished: dict[str, Any], num_suite_rows: int) -> Iterator[Target]:
     yield Target("time to first token, over stock", 1.1, False, first)
     gap = each("latency", lambda row: row.over_stock("gap_p99_ms", _GAP_FLOOR_MS))
     yield Target(f"p99 gap, over stock or {_GAP_FLOOR_MS} ms", 1, False, gap)
-    start = by_server("startup_seconds", ["latency"])
+    start = by_server("startup_seconds", ["latency", "defaults"])
     yield Target("warm start-up, over stock", 1.15, False, start)
     yield Target(
-        "KV capacity, over stock", 0.98, True, by_server("kv_blocks", finished)
+        "KV capacity, over stock", 0.98, True, by_server("kv_blocks", compared)
     )
 
 
-def print_summary(suite: dict[str, Any], servers: list[str], num_rows: int) -> None:
-    finished = _finished(suite, servers)
-    for results in finished.values():
+def print_summary(suite: dict[str, Any]) -> None:
+    compared = _compared(suite)
+    for results in compared.values():
         print_report(results)
-    if "tuned" not in servers:  # The host platform has no speeds.
+    if not compared or not _has_speeds(compared):
         return
     table = Table("target", "bound", "worst", "", "where", box=box.SIMPLE_HEAD)
-    for name, bound, is_floor, values in _targets(finished, num_rows):
+    for name, bound, is_floor, values in _targets(compared):
         cells = ["", "not measured", ""]
         if values:
             where = (min if is_floor else max)(values, key=values.__getitem__)
@@ -103,7 +126,7 @@ def print_summary(suite: dict[str, Any], servers: list[str], num_rows: int) -> N
     CONSOLE.print(table)
 
 
-def draw_chart(suite: dict[str, Any], servers: list[str], path: Path) -> None:
+def draw_chart(suite: dict[str, Any], path: Path) -> None:
     def launches(row: Row, server: str) -> float:
         counts = row.by_server[server]["counts"]
         return counts["launches"] / max(counts["steps"], 1)
@@ -111,12 +134,12 @@ def draw_chart(suite: dict[str, Any], servers: list[str], path: Path) -> None:
     def speed(row: Row, server: str) -> float:
         return row.rate(server) / row.rate("stock")
 
-    finished = _finished(suite, servers)
-    rows = [row for row in _rows(finished) if row.role != "latency"][::-1]
+    compared = _compared(suite)
+    rows = [row for row in _rows(compared) if row.role != "latency"][::-1]
     figure, title = launches, "Launches per decode step"
-    if "tuned" in servers:
+    if _has_speeds(compared):
         figure, title = speed, "Tokens per second over stock's"
-    devices = ", ".join({results["device"] for results in finished.values()})
+    devices = ", ".join({results["device"] for results in compared.values()})
     chart = pygal.HorizontalBar(
         title=f"{title}, on {devices}",
         x_labels=[row.label for row in rows],
@@ -125,6 +148,6 @@ def draw_chart(suite: dict[str, Any], servers: list[str], path: Path) -> None:
         truncate_label=-1,
         js=[],
     )
-    for server in servers:
+    for server in "stock", *["tuned"] * _has_speeds(compared), "overlay":
         chart.add(server, [round(figure(row, server), 2) for row in rows])
     chart.render_to_file(path)

@@ -1,6 +1,7 @@
 """The requests that a workload sends. `name:N` keeps N of them in flight."""
 
 import itertools
+import math
 import random
 import re
 import string
@@ -62,6 +63,7 @@ SHAPES = {
     "long": Shape((7900, 7900), (256, 256), {"temperature": 0}),
     "odd": _plain()._replace(only_the_first={"logprobs": 1, "logprob_token_ids": [16]}),
 }
+GPU_WORKLOADS = "greedy:1,greedy:64,greedy:256,chat:32,agent:32,json:64,json:256"
 INTERFACES = "completions", "completions-whole", "chat", "chat-whole", "generate"
 _SYNTAX = re.compile(r"(\w+):(\d+)(?:/([\w-]+))?(?:@(\d+(?:\.\d+)?%?))?", re.ASCII)
 
@@ -89,6 +91,13 @@ class Workload(NamedTuple):
     @property
     def num_rows(self) -> int:
         return self.concurrency * SHAPES[self.name].sampling.get("n", 1)
+
+    def count_blocks(self, block_size: int, spare_per_row: int) -> int:
+        """The KV blocks with which no request waits, or is preempted."""
+        shape = SHAPES[self.name]
+        own = math.ceil((shape.prompt_tokens[1] + shape.output_tokens[1]) / block_size)
+        shared = math.ceil(shape.shared_tokens / block_size)
+        return shared + self.num_rows * (own + spare_per_row)
 
     @classmethod
     def parse(cls, text: str) -> "Workload":
@@ -130,6 +139,10 @@ class Workload(NamedTuple):
             for body in bodies:
                 body |= {"stream": True, "stream_options": {"include_usage": True}}
         return bodies
+
+
+def parse_workloads(names: str) -> list[Workload]:
+    return list(dict.fromkeys(map(Workload.parse, names.split(","))))
 
 
 def _as_chat(body: Body) -> Body:

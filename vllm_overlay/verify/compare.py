@@ -9,6 +9,8 @@ from vllm_overlay.verify.traffic import Reply
 
 Replies = Mapping[str, Reply | str]
 
+ROUNDING = 2e-3  # nats; the host platform's matrix products depend on the batch
+
 # Requests with none of these take the likeliest token at temperature 0.
 _STEERING = {
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),

@@ -1,141 +1,100 @@
-"""Starts stock and the overlay in turn, for each of the two passes."""
+"""Starts stock and the overlay for each of the two passes, and gives the verdict."""
 
-import json
-import shlex
-from collections import Counter
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 
-from vllm_overlay.bench.server import check_flags, serve, without_secrets
-from vllm_overlay.errors import OverlayError
+from vllm_overlay.bench.device import device_name
+from vllm_overlay.bench.flags import SHARED_GPU, check_flags
+from vllm_overlay.bench.logs import ServerError
+from vllm_overlay.bench.server import Launcher, Server, Setup, wait_until_ready
 from vllm_overlay.settings import read_settings
-from vllm_overlay.verify.cases import Case, make_cases
-from vllm_overlay.verify.compare import (
-    Difference,
-    Replies,
-    deviations,
-    first_difference,
-    scoring_cases,
-)
-from vllm_overlay.verify.traffic import Reply, read_counts, send
+from vllm_overlay.verify import exact, scored
+from vllm_overlay.verify.verdict import Subject, say_what_stock_refuses
 
-_STOCK, _OVERLAY = {"VLLM_OVERLAY": "0"}, {"VLLM_OVERLAY": "strict"}
 # Too small for all the requests at once, with the longest context that still fits.
 _SMALL_CACHE = ["--num-gpu-blocks-override=24", "--max-model-len=-1"]
-_ROUNDING = 2e-3  # nats; the host platform's matrix products depend on the batch
-_SPREADS = 2  # The overlay may stray this many times as far as stock does.
 
 
-def run_verify(model: str, flags: Sequence[str], only_pass: int | None) -> bool:
+def run_verify(
+    launcher: Launcher, flags: Sequence[str], only_pass: int | None, side_by_side: bool
+) -> bool:
     check_flags(flags)
-    cases = make_cases()
-    passed = (only_pass == 2 or _exact_pass(model, flags, cases, not only_pass)) and (
-        only_pass == 1 or _scored_pass(model, flags, cases)
+    device, flags = device_name(), [*SHARED_GPU * side_by_side, *flags]
+    results: dict[str, bool | None] = {}  # None: skipped
+    if only_pass != 2:
+        results["exact"] = _exact_pass(launcher, flags, side_by_side, not only_pass)
+    if only_pass != 1 and False not in results.values():
+        results["scored"] = _scored_pass(launcher, flags, side_by_side)
+    passed = False not in results.values()
+    ran = [name for name, result in results.items() if result is not None]
+    print(
+        "PASSED" if passed else "FAILED",
+        "on the host platform, with no GPU" if device == "host" else f"on {device}",
+        f"({' and '.join(ran)}). The servers' logs are in {launcher.logs}.",
     )
-    print("PASSED" if passed else "FAILED")
     return passed
 
 
 def _exact_pass(
-    model: str, flags: Sequence[str], cases: list[Case], may_skip: bool
-) -> bool:
+    launcher: Launcher, flags: list[str], side_by_side: bool, may_skip: bool
+) -> bool | None:
     print(
         "Pass 1: exact, under VLLM_BATCH_INVARIANT=1, with a small KV cache.",
         flush=True,
     )
-    settings, flags = read_settings(), [*flags, *_SMALL_CACHE]
-    env = {"VLLM_BATCH_INVARIANT": "1", "VLLM_OVERLAY_STEPS": str(settings.steps or 4)}
-    try:
-        with serve(model, flags, env | _STOCK) as server:
-            stock, counts = send(server, cases), read_counts(server)
-    except OverlayError as error:
-        if not may_skip:
-            raise
-        causes = [line for line in str(error).splitlines() if "Error: " in line]
-        print("  Skipped: stock vLLM does not start in batch-invariant mode.")
-        print(*(f"  {cause}" for cause in causes[:1]), sep="\n")
-        return True
-    _say_what_stock_refuses(stock)
-    compared = cases
-    if "vllm:spec_decode_num_drafts_total" in counts:
-        print("  With speculation, only greedy requests must be the same.")
-        compared = [case for case in cases if case.is_greedy]
-
-    with serve(model, flags, env | _OVERLAY) as server:
-        overlay = send(server, cases)
-        tolerance = _ROUNDING if settings.on_host else 0
-        if difference := first_difference(compared, overlay, stock, tolerance):
-            return _report(difference, model, flags, env)
-        counts = read_counts(server)
-    print(
-        f"  {len(compared)} requests are the same, with logprobs within {tolerance}, "
-        f"through {counts['vllm:num_preemptions_total']} preemptions."
-    )
-    return _took_fast_path(counts)
+    steps = str(read_settings().steps or 4)
+    env = {"VLLM_BATCH_INVARIANT": "1", "VLLM_OVERLAY_STEPS": steps}
+    stock, overlay = _setups("exact", flags + _SMALL_CACHE, env)
+    with _turns(launcher, side_by_side, stock, overlay) as (stocks_turn, overlays_turn):
+        with contextlib.ExitStack() as turn:
+            try:
+                server = turn.enter_context(stocks_turn)
+            except ServerError as error:
+                if not may_skip:
+                    raise
+                print(f"  Skipped, since stock fails in this mode: {error}")
+                return None
+            plan = exact.make_plan(server)
+            stocks = exact.run_plan(server, plan)
+            say_what_stock_refuses(stocks.replies, server.log)
+        with overlays_turn as server:
+            ours = exact.run_plan(server, plan)
+            subject = Subject(launcher.model, overlay, server.log)
+            return exact.judge(plan, ours, stocks, subject)
 
 
-def _scored_pass(model: str, flags: Sequence[str], cases: list[Case]) -> bool:
+def _scored_pass(launcher: Launcher, flags: list[str], side_by_side: bool) -> bool:
     print("Pass 2: your settings, scored by stock's prompt logprobs.", flush=True)
-    with serve(model, flags, _OVERLAY) as server:
-        overlay = send(server, cases)
-        counts = read_counts(server)
-    with serve(model, flags, _STOCK) as server:
-        stock = send(server, cases)
-        own_scores, scores = (
-            send(server, scoring_cases(cases, replies)) for replies in (stock, overlay)
-        )
-    _say_what_stock_refuses(stock)
-    for name, reply in (own_scores | scores).items():
-        if not isinstance(reply, Reply):
-            raise OverlayError(f"Stock vLLM could not score {name}: {reply}")
-    failed = [
-        c for c in cases if type(overlay.get(c.name)) is not type(stock.get(c.name))
-    ]
-    if difference := first_difference(failed, overlay, stock, 0):
-        return _report(difference, model, flags, {})
+    stock, overlay = _setups("scored", flags, {})
+    with _turns(launcher, side_by_side, overlay, stock) as (overlays_turn, stocks_turn):
+        with overlays_turn as server:
+            ours = scored.collect(server)
+            subject = Subject(launcher.model, overlay, server.log)
+        with stocks_turn as server:
+            return scored.judge(ours, server, subject)
 
-    spread = max(size for size, _ in deviations(cases, stock, own_scores))
-    tolerance = max(_SPREADS * spread, _ROUNDING)
-    found = list(deviations(cases, overlay, scores))
-    print(
-        f"  Over {len(found)} scores the overlay strays by up to "
-        f"{max(size for size, _ in found):.2g} nats, and stock by {spread:.2g}. "
-        f"The tolerance is {tolerance:.2g}."
+
+def _setups(name: str, flags: list[str], env: dict[str, str]) -> tuple[Setup, Setup]:
+    return (
+        Setup(f"{name}-stock", flags, env | {"VLLM_OVERLAY": "0"}),
+        Setup(f"{name}-overlay", flags, env | {"VLLM_OVERLAY": "strict"}),
     )
-    for size, difference in found:
-        if not size <= tolerance:
-            return _report(difference, model, flags, {})
-    return _took_fast_path(counts)
 
 
-def _say_what_stock_refuses(replies: Replies) -> None:
-    refusals = {name: why for name, why in replies.items() if isinstance(why, str)}
-    if len(refusals) > len(replies) / 2:
-        raise OverlayError(f"Stock vLLM refuses most requests: {refusals.popitem()[1]}")
-    if refusals:
-        print(f"  Stock refuses {', '.join(refusals)}, so the overlay must too.")
+@contextlib.contextmanager
+def _turns(
+    launcher: Launcher, side_by_side: bool, *setups: Setup
+) -> Iterator[list[AbstractContextManager[Server]]]:
+    """For each setup, a context in which its server is ready."""
+    if side_by_side:
+        with launcher.launch(*setups) as servers:
+            yield list(map(_once_ready, servers))
+    else:
+        yield list(map(launcher.serve, setups))
 
 
-def _took_fast_path(counts: Counter[str]) -> bool:
-    total = counts["graph"] + counts["stock"]
-    print(
-        f"  {counts['graph'] / max(total, 1):.0%} of {total} steps took the fast path."
-    )
-    if not counts["graph"]:
-        print("  So nothing was verified. `vllm serve` logs the reason at start-up.")
-    return counts["graph"] > 0
-
-
-def _report(
-    difference: Difference, model: str, flags: Sequence[str], env: dict[str, str]
-) -> bool:
-    case, what = difference
-    start = [*map("=".join, env.items()), "vllm", "serve", model, *flags]
-    request = ["curl", "localhost:8000/v1/completions", "--json", json.dumps(case.body)]
-    print(
-        f"  Request {case.name} differs: {what}.\n"
-        "  Send it with and without VLLM_OVERLAY=0. It ran beside the others, which "
-        "may matter.",
-        *map(shlex.join, (without_secrets(start), request)),
-        sep="\n    ",
-    )
-    return False
+@contextlib.contextmanager
+def _once_ready(server: Server) -> Iterator[Server]:
+    wait_until_ready(server)
+    yield server

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from vllm_overlay.bench.server import Server
+from vllm_overlay.bench.waiting import HEARTBEAT_SECONDS, progress
 from vllm_overlay.bench.workloads import Body
 from vllm_overlay.verify.cases import Case
+
+NO_REPLY = "no reply"
 
 
 class Choice(NamedTuple):
@@ -29,9 +32,16 @@ def send(server: Server, cases: list[Case]) -> dict[str, Reply | str]:
     """Each case's reply or error, unless it aborts."""
 
     async def send_all() -> list[Reply | str | None]:
-        timeout = aiohttp.ClientTimeout(sock_read=1800)
+        timeout = aiohttp.ClientTimeout(total=server.deadline.for_answer())
         async with aiohttp.ClientSession(server.url, timeout=timeout) as session:
-            return await asyncio.gather(*(_send(session, case) for case in cases))
+            tasks = [asyncio.create_task(_send(session, case)) for case in cases]
+            while left := (await asyncio.wait(tasks, timeout=HEARTBEAT_SECONDS))[1]:
+                done = len(tasks) - len(left)
+                progress(f"{server.log.stem}: {done} of {len(tasks)} replies")
+            return [task.result() for task in tasks]
+
+    if not cases:
+        return {}
 
     replies = zip(cases, asyncio.run(send_all()))
     return {case.name: reply for case, reply in replies if reply is not None}
@@ -48,7 +58,7 @@ async def _send(session: aiohttp.ClientSession, case: Case) -> Reply | str | Non
             await response.content.readline()
             response.close()
     except (aiohttp.ClientError, TimeoutError) as error:
-        return f"no reply: {error!r}"
+        return f"{NO_REPLY}: {error!r}"
     return None
 
 
