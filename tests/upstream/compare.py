@@ -40,9 +40,11 @@ ENV = dict(
 ) | ({} if HAS_GPU else dict(VLLM_OVERLAY_DEVICE="host", HF_HUB_OFFLINE="1"))
 # These run kernels or whole engines.
 NEED_A_GPU = {
+    "distributed/test_custom_all_reduce.py",
     "detokenizer/test_min_tokens.py",
     "v1/attention/test_attention_backends.py",
     "v1/engine/test_engine_core.py",
+    "v1/engine/test_engine_core_client.py",
     "v1/executor/test_executor.py",
 }
 
