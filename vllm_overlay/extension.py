@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.plugins import EngineExtension
 
+from vllm_overlay.errors import OverlayError
 from vllm_overlay.graphs.sizes import apply_graph_defaults
 from vllm_overlay.log import logger
 from vllm_overlay.settings import MAX_STEPS, Settings
@@ -13,7 +14,6 @@ from vllm_overlay.step.eligibility import (
     why_config_is_stock,
     why_config_keeps_vllms_graphs,
 )
-from vllm_overlay.step.kinds import Capabilities
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -28,6 +28,9 @@ class Overlay(EngineExtension):
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._status: str | None = None  # this process's engine's entry in `_why_off`
+        # By engine: why it started without bursts, or "".
+        self._why_off: dict[int, str] = {}
 
     def apply_config_defaults(self, vllm_config: "VllmConfig") -> None:
         has_model = vllm_config.model_config is not None
@@ -43,6 +46,7 @@ class Overlay(EngineExtension):
         from vllm_overlay.step.runner import BurstRunner
         from vllm_overlay.ubatch.runner import SplittingRunner
 
+        self._refuse_if_strict(why_config_is_stock(vllm_config))  # before weights load
         if why_config_keeps_vllms_graphs(vllm_config):
             splits = vllm_config.parallel_config.use_ubatching
             return SplittingRunner if splits and default is GPUModelRunner else default
@@ -56,13 +60,17 @@ class Overlay(EngineExtension):
     ) -> Callable[..., "SchedulerInterface"]:
         from vllm_overlay.turn.counting import counting_variant
         from vllm_overlay.turn.scheduler import BurstScheduler
+        from vllm_overlay.turn.workers import Workers
 
-        reason = why_config_is_stock(vllm_config)
+        reason, workers = why_config_is_stock(vllm_config), Workers(executor)
         if reason is None:
-            capabilities = Capabilities.shared_by(
-                executor.collective_rpc(_capabilities)
-            )
+            capabilities = workers.capabilities()
             reason = capabilities.why_none
+        self._refuse_if_strict(reason)
+        self._status = reason or ""
+        self.receive_status(
+            vllm_config.parallel_config.data_parallel_index, self._status
+        )
         if reason is not None:
             _log_without_bursts(vllm_config, executor, reason)
             return counting_variant(default, reason)
@@ -76,17 +84,31 @@ class Overlay(EngineExtension):
             f"{steps} steps" if steps else f"1 to {MAX_STEPS} steps",
             "".join(f"; off for {kind} (self_check)" for kind in capabilities.failed),
         )
-        return functools.partial(BurstScheduler, capabilities, steps)
+        return functools.partial(BurstScheduler, workers.capabilities, steps)
 
     def get_max_steps_per_batch(self, vllm_config: "VllmConfig") -> int:
         if why_config_is_stock(vllm_config):
             return 1
         return self._settings.steps or MAX_STEPS
 
+    def get_status(self) -> str | None:
+        return self._status
+
+    def receive_status(self, engine_index: int, status: str | None) -> None:
+        if status is not None:
+            self._why_off[engine_index] = status
+
     def get_stat_logger_factories(self) -> list["StatLoggerFactory"]:
         from vllm_overlay.metrics import OverlayStatLogger
 
-        return [OverlayStatLogger]
+        return [functools.partial(OverlayStatLogger, self._why_off)]
+
+    def _refuse_if_strict(self, reason: str | None) -> None:
+        if reason and self._settings.strict:
+            raise OverlayError(
+                f"vllm-overlay cannot burst ({reason}), and VLLM_OVERLAY=strict. Its "
+                "docs/support.md explains why. VLLM_OVERLAY=1 serves without bursts."
+            )
 
 
 def _log_without_bursts(
@@ -108,7 +130,3 @@ def _log_without_bursts(
 
 def _max_ragged_tokens(worker: Any) -> int:
     return worker.model_runner.max_ragged_tokens()
-
-
-def _capabilities(worker: Any) -> Capabilities:
-    return worker.model_runner.capabilities

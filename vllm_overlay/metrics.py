@@ -1,11 +1,14 @@
 """Publishes the scheduler's counts on `/metrics`. Runs in the API server."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from prometheus_client import Counter
 from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.stats import SchedulerStats
+
+from vllm_overlay.gauge import BurstsGauge
 
 _LABELS = ["model_name", "engine"]
 _TURNS = Counter("vllm_overlay_turns", "Round trips through the scheduler.", _LABELS)
@@ -22,8 +25,14 @@ _SPLITS = Counter(
 
 
 class OverlayStatLogger(StatLoggerBase):
-    def __init__(self, vllm_config: VllmConfig, engine_index: int = 0) -> None:
+    def __init__(
+        self, why_off: Mapping[int, str], vllm_config: VllmConfig, engine_index: int = 0
+    ) -> None:
+        """`why_off` is each engine's reason for no bursts at start-up, or empty."""
         self._labels = vllm_config.model_config.served_model_name, engine_index
+        self._gauge = BurstsGauge(*self._labels)
+        if engine_index in why_off:
+            self._gauge.show(why_off[engine_index])
         self._turns = _TURNS.labels(*self._labels)
         self._graph_steps = _STEPS.labels(*self._labels, "graph", "")
 
@@ -32,6 +41,7 @@ class OverlayStatLogger(StatLoggerBase):
     ) -> None:
         if scheduler_stats is None or not (counts := scheduler_stats.extension_stats):
             return
+        self._gauge.show(counts["why_off"])
         self._turns.inc(counts["turns"])
         self._graph_steps.inc(counts["graph_steps"])
         for reason, steps in counts["stock_steps"].items():

@@ -27,7 +27,13 @@ def split_batches_as_if_large():
     from vllm_overlay.step import graphed
 
     graph._RAGGED_ROWS = (3,)
-    graphed.get_max_chunk_logits = lambda vocab_size: 3 * (K + 1)
+    graphed._MAX_HEAD_LOGITS = 4 * (K + 1)
+
+
+def process_logits_as_if_short_of_memory():
+    from vllm_overlay.step import graphed
+
+    graphed._FP32_SHARE = 0
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +49,7 @@ def accepting(models):
 @pytest.fixture(scope="module")
 def cramped(models):
     options = dict(num_gpu_blocks_override=11, logprobs_mode="processed_logprobs")
+    options["before"] = process_logits_as_if_short_of_memory
     with drafting_engine(models, "draft_model", steps=STEPS, **options) as engine:
         yield engine
 

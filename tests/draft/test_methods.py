@@ -116,11 +116,11 @@ def _count_draft_replays(llm, jobs):
     graphs = runner.graphed_step.drafter._graphs.values()
     for graph in graphs:
         graph.replay = lambda g=graph: (replays.append(g), type(g).replay(g))
-    runner.speculator.propose = None  # Nothing else may draft.
+    runner.draft_context = None  # Nothing else may draft.
     try:
         return run_jobs(llm, jobs), len(replays)
     finally:
-        del runner.speculator.propose
+        del runner.draft_context
         for graph in graphs:
             del graph.replay
 

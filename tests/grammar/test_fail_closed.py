@@ -52,7 +52,7 @@ sys.path.append(root)
 from tests.grammar.test_fail_closed import FAIL_OPEN, texts_when
 from tests.support import engine
 options = dict(speculative_config=FAIL_OPEN[case], enforce_eager=True)
-engine._start(model, {}, None, engine.DEFAULTS | options)
+engine._start(model, {"VLLM_OVERLAY": "1"}, None, engine.DEFAULTS | options)
 print("texts:", *texts_when(engine._llm, case))
 """
 
@@ -91,6 +91,8 @@ def test_vllm_as_it_ships_fails_open(models, unpatched, case):
 )
 def test_patched_it_fails_closed(models, case, options):
     config = FAIL_OPEN.get(case, NGRAM | SYNTHETIC)
+    if options.get("enforce_eager"):
+        options = {"overlay": "1"} | options
     with Engine(models("dense"), speculative_config=config, **options) as engine:
         texts = engine.call(texts_when, case)
     assert [bool(re.fullmatch(DIGITS, text)) for text in texts] == [True, True]
@@ -99,7 +101,9 @@ def test_patched_it_fails_closed(models, case, options):
 def test_adaptive_verification_fails_closed(models):
     """There the device gives each request its own number of drafts."""
     speculation = SYNTHETIC | {"enable_adaptive_verification": True}
-    with drafting_engine(models, "eagle3", speculation, max_num_seqs=2) as engine:
+    with drafting_engine(
+        models, "eagle3", speculation, overlay="1", max_num_seqs=2
+    ) as engine:
         texts = engine.call(texts_when, "synthetic")
         assert "adaptive_verification" in engine.run([greedy([5], 9)]).stock_reasons
     assert [bool(re.fullmatch(DIGITS, text)) for text in texts] == [True, True]
@@ -139,6 +143,7 @@ def test_ten_thousand_tokens_with_faulty_snapshots_and_two_stages(models):
         jobs.append(guided({"regex": pattern}, [5 + i], arrives=i, **params))
         jobs += [greedy([5 + i], 20, arrives=9 * i)] * (i % 4 == 0)
     options = dict(
+        overlay="1",
         pipeline_parallel_size=2,
         enforce_eager=True,
         max_model_len=320,

@@ -88,7 +88,9 @@ def test_with_no_step_it_gives_the_latest_proposal(engine):
 
 def test_a_worker_that_takes_no_step_still_speculates(models, stock):
     jobs = [guided({"regex": "[a-z]{24}"})]
-    options = dict(worker_cls="tests.support.custom.Worker", enforce_eager=True)
+    options = dict(
+        overlay="1", worker_cls="tests.support.custom.Worker", enforce_eager=True
+    )
     copy = {"model": models("dense")}
     with drafting_engine(models, "draft_model", copy, **options) as engine:
         run = engine.run(jobs)

@@ -66,7 +66,8 @@ def eager(models):
 @pytest.fixture(scope="module", params=SERVERS)
 def overlay(request, models):
     name, options = SERVERS[request.param]
-    with Engine(models(name), steps=3, **options) as engine:
+    mode = "1" if request.param == "dynamic_drafts" else "strict"
+    with Engine(models(name), mode, steps=3, **options) as engine:
         engine.kind = request.param
         yield engine
 
@@ -202,7 +203,7 @@ def test_a_mamba_hybrid_sees_only_decodes_in_a_graph(models):
     jobs += [greedy([8], 3, arrives=60), greedy([9] * 49, 2, arrives=70)]
     with Engine(models("mamba"), overlay="0", enforce_eager=True) as engine:
         expected = engine.run(jobs)
-    with Engine(models("mamba")) as engine:
+    with Engine(models("mamba"), overlay="1") as engine:
         run, forwards, prefill_counts = engine.call(_run_noting_mamba_metadata, jobs)
     assert_same_output(jobs, run, expected)
     assert_only_decodes_get_decode_graphs(forwards)

@@ -1,5 +1,6 @@
 """How large the graphs are: by default, at the user's word, and short of memory."""
 
+from itertools import pairwise
 from unittest.mock import patch
 
 import pytest
@@ -29,8 +30,13 @@ def overlay(models):
         yield engine
 
 
-def _resolve_on_hopper(llm, folder, options):
-    from vllm import EngineArgs
+def save(model, folder):
+    model.architectures = [type(model).__name__.replace("Config", "ForCausalLM")]
+    model.save_pretrained(folder)
+
+
+def _config_on_hopper(folder, options, extension=None):
+    from vllm import EngineArgs, plugins
     from vllm.config.compilation import CUDAGraphCaptureDefaults
     from vllm.platforms import current_platform
 
@@ -39,11 +45,25 @@ def _resolve_on_hopper(llm, folder, options):
         | options
     )
     hopper = CUDAGraphCaptureDefaults()
-    with patch.object(
-        type(current_platform), "get_cudagraph_capture_defaults", return_value=hopper
+    with (
+        patch.object(
+            type(current_platform),
+            "get_cudagraph_capture_defaults",
+            return_value=hopper,
+        ),
+        patch.object(
+            plugins, "_engine_extension", extension or plugins.get_engine_extension()
+        ),
     ):
-        arguments = EngineArgs(folder, skip_tokenizer_init=True, **options)
-        config = arguments.create_engine_config().compilation_config
+        config = EngineArgs(
+            folder, skip_tokenizer_init=True, **options
+        ).create_engine_config()
+        config.__post_init__()  # The engine core resolves it again.
+    return config
+
+
+def _resolve_on_hopper(llm, folder, options):
+    config = _config_on_hopper(folder, options).compilation_config
     if not config.max_cudagraph_capture_size:
         return config.prefer_ragged_cudagraphs, 0, 0
     return (
@@ -87,9 +107,60 @@ def _resolve_on_hopper(llm, folder, options):
     ids=lambda value: getattr(value, "hidden_size", None) or str(value),
 )
 def test_defaults(overlay, tmp_path, model, options, expected):
-    model.architectures = [type(model).__name__.replace("Config", "ForCausalLM")]
-    model.save_pretrained(tmp_path)
+    save(model, tmp_path)
     assert overlay.call(_resolve_on_hopper, str(tmp_path), options) == expected
+
+
+def _graph_sizes(llm, folder, options):
+    """Stock's tokens and requests, then ours with ragged graphs and without."""
+    from vllm.config import CUDAGraphMode
+    from vllm.plugins import EngineExtension
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    found = []
+    for extension, mode in [
+        (EngineExtension(), CUDAGraphMode.FULL_AND_PIECEWISE),
+        (None, CUDAGraphMode.FULL_AND_RAGGED),
+        (None, CUDAGraphMode.FULL_AND_PIECEWISE),
+    ]:
+        config = _config_on_hopper(folder, options, extension)
+        lens = config.get_decode_cudagraph_query_lens(config.uniform_decode_query_len)
+        manager = CudaGraphManager(config, torch.device("cpu"), mode, lens)
+        shapes = [shape for each in manager._capture_descs.values() for shape in each]
+        found.append(
+            [
+                sorted(
+                    s.num_tokens for s in shapes if bool(s.uniform_token_count) == flag
+                )
+                for flag in (False, True)
+            ]
+        )
+    return found
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (MEDIUM, {"max_num_seqs": 1024}),
+        (SMALL, {"max_num_seqs": 1000, "performance_mode": "interactivity"}),
+        (SMALL, {"max_num_seqs": 20}),
+        (
+            SMALL,
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+        ),
+    ],
+    ids=lambda value: getattr(value, "hidden_size", None) or str(value),
+)
+def test_no_batch_is_padded_more_than_in_stock_or_by_6_percent(
+    overlay, tmp_path, model, options
+):
+    save(model, tmp_path)
+    stock, ragged, piecewise = overlay.call(_graph_sizes, str(tmp_path), options)
+    assert piecewise[0] == stock[0]
+    assert max(ragged[0]) > 1024
+    for ours, theirs in zip(ragged, stock):
+        assert ours[: len(theirs)] == theirs
+        assert all(b <= 1.06 * (a + 1) for a, b in pairwise(ours) if a >= 512)
 
 
 def test_eager_mode_holds(overlay, models):
@@ -117,9 +188,15 @@ def leave_memory_for_20_tokens():
     runner.bytes_per_token = lambda config: torch.accelerator.get_memory_info()[0] // 20
 
 
+def _resolve_again(llm):
+    """A server's engine core does, once its worker has started."""
+    llm.llm_engine.vllm_config.__post_init__()
+
+
 def test_graphs_that_do_not_fit_are_left_out(models, stock):
     with Engine(models("dense"), steps=4, before=leave_memory_for_20_tokens) as engine:
         run = engine.run(JOBS)
+        engine.call(_resolve_again)
     assert_same(JOBS, run, stock.run(JOBS))
     assert (run.stock_reasons, run.counts["stock:num_tokens"]) == ({"num_tokens"}, 1)
 

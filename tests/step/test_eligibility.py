@@ -6,7 +6,13 @@ from pathlib import Path
 import pytest
 
 from tests.support.drafters import drafting_engine
-from tests.support.engine import Engine, assert_same, assert_same_output, core_of
+from tests.support.engine import (
+    Engine,
+    assert_same,
+    assert_same_output,
+    core_of,
+    read_gauge,
+)
 from tests.support.grammars import guided
 from tests.support.mixes import greedy, random_mix
 
@@ -98,7 +104,8 @@ def test_a_batch_past_the_largest_graph(overlay, stock):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_configuration(models, stock, reason, options):
-    with Engine(models("dense"), steps=4, **options) as engine:
+    with Engine(models("dense"), overlay="1", steps=4, **options) as engine:
+        assert engine.call(read_gauge) == {reason: 0}
         run = engine.run(JOBS)
     assert_same_output(JOBS, run, stock.run(JOBS))
     others = (
@@ -113,7 +120,7 @@ def _scheduler_name(llm):
 
 def test_a_users_scheduler_is_used_as_it_is(models, stock):
     with Engine(
-        models("dense"), scheduler_cls="tests.support.custom.Scheduler"
+        models("dense"), overlay="1", scheduler_cls="tests.support.custom.Scheduler"
     ) as engine:
         assert_same_output(JOBS, engine.run(JOBS), stock.run(JOBS))
         assert engine.call(_scheduler_name) == "Scheduler"
@@ -130,5 +137,7 @@ def test_the_docs_explain_every_reason():
     docs = (ROOT / "docs/support.md").read_text()
     assert len(reasons) > 20
     assert [
-        r for r in [*reasons, "batch_size", "self_check"] if f"`{r}`" not in docs
+        r
+        for r in [*reasons, "batch_size", "self_check", "model_changed"]
+        if f"`{r}`" not in docs
     ] == []

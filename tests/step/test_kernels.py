@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from vllm_overlay.grammar import masks
-from vllm_overlay.step import begin, logit_rows, record
+from vllm_overlay.step import begin, logit_rows, record, scale
 
 WIDE = "step num_rows idx_mapping live_idx_mapping last_sampled_tokens positions"
 WIDE += " num_tokens token_rows last_tokens steps_left num_drafts draft_tokens indices"
@@ -17,8 +17,9 @@ WIDE += " slots logit_positions sampled ranks logprob_ids"
 TYPES = dict.fromkeys(WIDE.split(), "*i64") | {"is_padding": "*i1", "logprobs": "*fp32"}
 NO_LOGPROBS = dict.fromkeys(["ranks_ptr", "logprob_ids_ptr", "logprobs_ptr"])
 PLAIN = {"DECODE_LEN": 1, "counts_ptr": None}
-TYPES["logits"] = "*bf16"
+TYPES |= {"logits": "*bf16", "scaled": "*fp32", "temperature": "*fp32"}
 VARIANTS = {
+    "_scaled_copy_kernel": [{}],
     "_apply_masks_kernel": [{"UNREACHABLE": -2}],
     "_begin_step_kernel": [
         {"NUM_DRAFTS": 0, "draft_tokens_ptr": None},
@@ -31,7 +32,7 @@ VARIANTS = {
         {"WIDTH": 21, "PADDED_WIDTH": 32, "DECODE_LEN": 4},
     ],
 }
-for module in begin, logit_rows, record, masks:
+for module in begin, logit_rows, record, masks, scale:
     [name] = [name for name in vars(module) if name.endswith("_kernel")]
     kernel = getattr(module, name)
     for variant in VARIANTS[name]:
@@ -57,4 +58,4 @@ def test_every_kernel_compiles_for_hopper(tmp_path):
         [sys.executable, "-c", COMPILE], env=env, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("compiled") == 8
+    assert result.stdout.count("compiled") == 9

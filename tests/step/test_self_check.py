@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import torch
 
 from tests.support.drafters import drafting_engine
 from tests.support.engine import Engine, assert_same, assert_same_output
@@ -38,9 +39,10 @@ def plant_host_read():
 
 def plant_frozen_rejections():
     """The drafter's graph holds a copy of how many drafts each row had rejected."""
-    from vllm_overlay.draft import graph, self_check
+    from vllm_overlay.draft import graph
+    from vllm_overlay.self_check import drafter
 
-    propose = self_check.propose
+    propose = drafter.propose
 
     def frozen(runner, batch, attention, buffers, *args, **kwargs):
         stale = copy.copy(buffers)
@@ -48,6 +50,155 @@ def plant_frozen_rejections():
         return propose(runner, batch, attention, stale, *args, **kwargs)
 
     graph.propose = frozen
+
+
+def plant_frozen_length():
+    """From a burst's second step on, attention misses the newest token."""
+    from vllm_overlay.step import graphed
+
+    begin_step = graphed.begin_step
+
+    def frozen(buffers, slots, states, inputs, num_padded):
+        begin_step(buffers, slots, states, inputs, num_padded)
+        is_late = (buffers.step > 0) & (inputs.seq_lens > buffers.decode_len)
+        inputs.seq_lens -= is_late.int()
+
+    graphed.begin_step = frozen
+
+
+def plant_stale_block_table():
+    """Attention does not follow a row into its next block."""
+    from vllm_overlay.step.graphed import GraphedStep
+
+    gather = GraphedStep.gather_block_tables
+
+    def first_blocks_only(step, staged):
+        gather(step, staged)
+        step.runner.block_tables.input_block_tables[0][:, 1:] = 0
+
+    GraphedStep.gather_block_tables = first_blocks_only
+
+
+def plant_parked_write():
+    from vllm_overlay.step.graphed import GraphedStep
+
+    prepare = GraphedStep._prepare
+
+    def writing(step, batch):
+        prepare(step, batch)
+        step.runner.block_tables.compute_slot_mappings(
+            step.buffers.idx_mapping[: batch.num_reqs],
+            batch.query_start_loc,
+            batch.positions,
+            num_tokens_padded=batch.num_tokens,
+        )
+
+    GraphedStep._prepare = writing
+
+
+def plant_garbage_drafts_after_prompts():
+    """Only the drafter's ragged graphs are wrong."""
+    from vllm_overlay.draft import graph
+
+    propose = graph.propose
+
+    def garbage(runner, batch, *args, **kwargs):
+        drafts = propose(runner, batch, *args, **kwargs)
+        is_decode = set(batch.num_scheduled_tokens) == {runner.decode_query_len}
+        return drafts if is_decode else (drafts + 1) % runner.vocab_size
+
+    graph.propose = garbage
+
+
+def plant_garbage_drafts_in_bursts():
+    from vllm_overlay.draft import graph
+
+    propose = graph.propose
+
+    def garbage(runner, batch, attention, buffers, *args, **kwargs):
+        drafts = propose(runner, batch, attention, buffers, *args, **kwargs)
+        return (drafts + buffers.step) % runner.vocab_size
+
+    graph.propose = garbage
+
+
+def plant_wrong_logits_for_prompts():
+    from vllm_overlay.step import graphed
+
+    lay_out_logits = graphed.lay_out_logits
+
+    def by_row(buffers, slots, inputs, rows):
+        layout = lay_out_logits(buffers, slots, inputs, rows)
+        indices = torch.arange(len(layout.indices), device=layout.indices.device)
+        return layout._replace(indices=indices)
+
+    graphed.lay_out_logits = by_row
+
+
+def plant_wrong_ragged_graphs():
+    from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+
+    run_fullgraph = ModelCudaGraphManager.run_fullgraph
+
+    def shuffled(manager, shape):
+        output = run_fullgraph(manager, shape)
+        if shape.uniform_token_count is None:
+            manager.hidden_states.copy_(manager.hidden_states.roll(1, dims=0))
+        return output
+
+    ModelCudaGraphManager.run_fullgraph = shuffled
+
+
+@pytest.mark.parametrize(
+    ("plant", "method", "message"),
+    [
+        (plant_frozen_length, None, "seq_lens in step 3"),
+        (plant_stale_block_table, None, "hidden states in .* from vLLM's"),
+        (plant_parked_write, None, "wrote to a parked row's"),
+        (plant_wrong_logits_for_prompts, None, "token ids: greedy"),
+        (plant_garbage_drafts_in_bursts, "ngram", "drafts: . of . first"),
+        (plant_garbage_drafts_after_prompts, "eagle3", "drafts: 0 of"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_fault_that_only_a_whole_turn_shows(models, plant, method, message):
+    options = dict(before=plant, max_num_seqs=4, max_logprobs=0)
+    with pytest.raises(OverlayError, match=f"a whole turn .*{message}"):
+        (
+            drafting_engine(models, method, **options)
+            if method
+            else Engine(models("dense"), **options)
+        )
+
+
+def test_wrong_ragged_graphs_leave_prompts_to_the_eager_model(models, stock):
+    jobs = [greedy([5, 6, 7], 12), greedy([9] * 20, 9, arrives=2)]
+    options = dict(overlay="1", steps=4, before=plant_wrong_ragged_graphs)
+    with Engine(models("dense"), **options) as engine:
+        run = engine.run(jobs)
+    assert_same(jobs, run, stock.run(jobs))
+    assert run.stock_reasons == {"no_ragged_graphs"}
+
+
+@pytest.mark.ranks(2)
+def test_when_one_rank_fails_all_fall_back(models, stock):
+    """One kind fails in its capture and another in its check, on rank 1 alone."""
+    plain = [greedy([5, 6], 9, logprobs=0)]
+    biased = [greedy([5, 6], 9, allowed_token_ids=[7, 8, 9])]
+    options = dict(overlay="1", steps=4, tensor_parallel_size=2, max_num_seqs=2)
+    options["worker_extension_cls"] = "tests.step.one_rank.Extension"
+    with Engine(models("dense"), **options) as engine:
+        runs = engine.run(plain), engine.run(biased)
+        by_rank = engine.call(_capabilities)
+    assert_same(plain, runs[0], stock.run(plain))
+    assert_same_output(biased, runs[1], stock.run(biased))
+    assert runs[1].stock_reasons == {"self_check"}
+    assert by_rank[0] == by_rank[1]
+    assert len(by_rank[0].failed) == 4
+
+
+def _capabilities(llm):
+    return llm.collective_rpc(lambda worker: worker.model_runner.capabilities)
 
 
 def test_a_wrong_draft_graph_is_caught(models):

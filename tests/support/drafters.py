@@ -13,6 +13,18 @@ def target_of(method):
     return "mimo" if method == "mtp" else "dense"
 
 
+def write_eagle_head(target):
+    """Its folder, beside the target's. It has no weights."""
+    folder = str(Path(target).with_name("head"))
+    hf.LlamaConfig(
+        **TEXT | {"num_hidden_layers": 1},
+        architectures=["LlamaForCausalLM"],
+        draft_vocab_size=VOCAB_SIZE,
+        eagle_aux_hidden_state_layer_ids=[0, 1, 2],
+    ).save_pretrained(folder)
+    return folder
+
+
 def drafting_engine(models, method, speculation=(), target=None, **options):
     """Three drafts by default, from a perturbed target or a random head."""
     target = models(target or target_of(method))
@@ -25,13 +37,7 @@ def drafting_engine(models, method, speculation=(), target=None, **options):
     elif has_head:
         config["draft_load_config"] = {"load_format": "dummy"}
     if method.startswith("eagle"):
-        config["model"] = str(Path(target).with_name("head"))
-        hf.LlamaConfig(
-            **TEXT | {"num_hidden_layers": 1},
-            architectures=["LlamaForCausalLM"],
-            draft_vocab_size=VOCAB_SIZE,
-            eagle_aux_hidden_state_layer_ids=[0, 1, 2],
-        ).save_pretrained(config["model"])
+        config["model"] = write_eagle_head(target)
     engine = Engine(target, speculative_config=config | dict(speculation), **options)
     if has_head:
         engine.call(_randomize_heads)

@@ -4,10 +4,12 @@ import copy
 import gc
 import multiprocessing
 import os
+import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import pytest
 
@@ -75,12 +77,23 @@ class Run:
 
 class Engine:
     def __init__(
-        self, model, overlay="strict", steps="auto", env=(), before=None, **options
+        self,
+        model,
+        overlay="strict",
+        steps="auto",
+        env=(),
+        before=None,
+        is_spawned=False,
+        **options,
     ):
+        """`is_spawned` is for an `env` that must be there when the process starts."""
         env = {"VLLM_OVERLAY": overlay, "VLLM_OVERLAY_STEPS": str(steps), **dict(env)}
-        self._pool = ProcessPoolExecutor(1, _forking)
+        context = multiprocessing.get_context("spawn") if is_spawned else _forking
+        self._pool = ProcessPoolExecutor(1, context)
+        with patch.dict(os.environ, env if is_spawned else {}):
+            started = self._pool.submit(_start, model, env, before, DEFAULTS | options)
         try:
-            self._pool.submit(_start, model, env, before, DEFAULTS | options).result()
+            started.result()
         except BaseException:
             self._pool.shutdown()
             raise
@@ -106,6 +119,8 @@ def _start(model, env, before, options):
     os.environ.update(
         env, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_MAX_NUM_BAD_WORDS="6"
     )
+    # A spawned process gets its parent's path, whatever the variable says.
+    sys.path += filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
     from vllm import LLM
     from vllm.platforms import current_platform
 
@@ -139,6 +154,15 @@ def read_counts():
     from prometheus_client import REGISTRY
 
     return count_samples(REGISTRY.collect())
+
+
+def read_gauge(llm):
+    from prometheus_client import REGISTRY
+
+    samples = (sample for metric in REGISTRY.collect() for sample in metric.samples)
+    return {
+        s.labels["reason"]: s.value for s in samples if s.name.endswith("bursts_on")
+    }
 
 
 def count_samples(metrics):

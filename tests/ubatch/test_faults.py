@@ -9,7 +9,7 @@ import pytest
 
 @pytest.mark.parametrize("is_patched", [False, True])
 def test_stock_has_all_six_faults_and_the_overlay_none(unpatched, is_patched):
-    env = os.environ | {"VLLM_OVERLAY_DEVICE": "host"}
+    env = os.environ | {"VLLM_OVERLAY_DEVICE": "host", "VLLM_OVERLAY": "1"}
     if not is_patched:
         env["PYTHONPATH"] = str(unpatched)
     command = [sys.executable, Path(__file__).with_name("faults.py")]

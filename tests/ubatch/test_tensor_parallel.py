@@ -70,7 +70,9 @@ def _run_noting_slices(llm, jobs):
 
 def test_with_no_graphs_decodes_are_split_between_their_drafts(models, stock):
     jobs = [greedy([5 + i, 6], 9) for i in range(9)]
-    options = SPLITTING | dict(enable_dbo=True, enforce_eager=True, max_num_seqs=9)
+    options = SPLITTING | dict(
+        overlay="1", enable_dbo=True, enforce_eager=True, max_num_seqs=9
+    )
     with drafting_engine(models, "ngram", **options) as engine:
         run, query_lens = engine.call(_run_noting_slices, jobs)
     assert_same_output(jobs, run, stock.run(jobs))
@@ -93,7 +95,7 @@ def _run_with_a_fault(llm, jobs):
 
 
 def test_three_micro_batches_and_then_an_error_in_one(models, stock):
-    options = SPLITTING | dict(ubatch_size=3, enforce_eager=True)
+    options = SPLITTING | dict(overlay="1", ubatch_size=3, enforce_eager=True)
     with Engine(models("dense"), **options) as engine:
         run = engine.run(JOBS)
         assert_same_output(JOBS, run, stock.run(JOBS))
@@ -117,7 +119,7 @@ def _make_tokens_costly(llm):
 def test_adaptive_verification_is_split_only_past_its_drafts(models, stock):
     adaptive = {"enable_adaptive_verification": True}
     options = SPLITTING | dict(enable_dbo=True, compilation_config=SMALL_GRAPHS)
-    with drafting_engine(models, "eagle3", adaptive, **options) as engine:
+    with drafting_engine(models, "eagle3", adaptive, overlay="1", **options) as engine:
         engine.call(_make_tokens_costly)
         run = engine.run(JOBS)
     assert_same_output(JOBS, run, stock.run(JOBS))

@@ -40,6 +40,7 @@ class DraftGraphs:
     ) -> None:
         self._runner, self._buffers, self._slots = runner, buffers, slots
         self._graphs: dict[tuple[Shape, int], torch.cuda.CUDAGraph] = {}
+        self._warm: set[tuple[bool, bool]] = set()
 
     def graph(self, shape: Shape, num_rows: int) -> torch.cuda.CUDAGraph:
         sizes = _row_sizes(shape)
@@ -66,16 +67,25 @@ class DraftGraphs:
             )
             batch = self._worst_batch(shape, num_rows)
             propose = functools.partial(self._propose, batch, attention)
-            propose()
+            # This compiles kernels and sizes workspaces. The largest shapes come first.
+            if (
+                regime := (is_ragged(shape), num_rows == rows_of(shape))
+            ) not in self._warm:
+                self._warm.add(regime)
+                propose()
             self._graphs[shape, num_rows] = capture(runner, propose)
 
     def _worst_batch(self, shape: Shape, num_rows: int) -> InputBatch:
         """Its host arrays size the drafter's kernels for any batch of this shape."""
         query_lens = np.full(num_rows, shape.uniform_token_count or 0, np.int32)
         query_lens[0] += shape.num_tokens - query_lens.sum()
+        batch = self._runner.dummy_batch(shape)
         return dataclasses.replace(
-            self._runner.dummy_batch(shape),
+            batch,
             num_reqs=num_rows,
+            # With micro-batching the drafter builds its own metadata from these.
+            num_reqs_after_padding=num_rows,
+            seq_lens=batch.seq_lens[:num_rows],
             idx_mapping=self._buffers.live_idx_mapping[:num_rows],
             num_scheduled_tokens=query_lens,
             query_start_loc_np=np.cumsum([0, *query_lens], dtype=np.int32),

@@ -1,12 +1,15 @@
 """Default graph sizes. They follow from the config alone, so all ranks agree."""
 
+import contextlib
+import math
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING
 
 from vllm.config.utils import is_runtime_default
 from vllm.utils.math_utils import round_up
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import CompilationConfig, VllmConfig
 
 # The host takes about 1.2 ms to launch a layer with no graph, in which time a Hopper
 # GPU does this many multiply-adds. Past that, a graph cannot help.
@@ -54,34 +57,46 @@ def max_graph_tokens(config: "VllmConfig") -> int:
     )
 
 
-def apply_graph_defaults(config: "VllmConfig") -> None:
-    """Fill in only what the user has left unset."""
-    from vllm.platforms import current_platform
+def finer_sizes(limit: int) -> list[int]:
+    """Multiples of 16 up to `limit`. Past 256, none pads a batch by over 6%."""
+    sizes = [limit]
+    while (size := sizes[-1]) > 16:
+        sizes.append(min(round_up(math.ceil(size / 1.06), 16), round_up(size, 16) - 16))
+    return sizes[::-1]
 
+
+def apply_graph_defaults(config: "VllmConfig") -> None:
+    """vLLM's own sizes stay, and ours go on from them. Any that the user set hold."""
     compilation = config.compilation_config
     if is_runtime_default(compilation.cudagraph_mode):
         compilation.prefer_ragged_cudagraphs = True
     if (
         compilation.cudagraph_capture_sizes is not None
         or compilation.max_cudagraph_capture_size is not None
-        # Blackwell and the host platform have limits of their own, and no cliff.
-        or current_platform.get_cudagraph_capture_defaults(config).max_prefill_tokens
     ):
         return
     num_tokens = max_graph_tokens(config)
-    if (
-        compilation.prefill_cudagraph_capture_token_sizes is None
-        and compilation.max_prefill_cudagraph_capture_tokens is None
-    ):
-        compilation.max_prefill_cudagraph_capture_tokens = num_tokens
-    if (
-        compilation.decode_cudagraph_capture_request_sizes is None
-        and compilation.max_decode_cudagraph_capture_requests is None
-    ):
-        if config.speculative_config is not None:
-            # Without its graph a step loses the drafter's, whose layers are small.
-            num_seqs = config.scheduler_config.max_num_seqs
-            num_tokens = max(num_tokens, num_seqs * config.uniform_decode_query_len)
-        compilation.max_decode_cudagraph_capture_requests = num_tokens
-        if compilation.max_decode_cudagraph_capture_tokens is None:
-            compilation.max_decode_cudagraph_capture_tokens = num_tokens
+    compilation.extra_ragged_cudagraph_token_sizes = finer_sizes(num_tokens)
+    # With drafts, a step that has no graph loses the drafter's, whose layers are small.
+    max_rows = config.scheduler_config.max_num_seqs
+    if config.speculative_config is None:
+        max_rows = min(max_rows, num_tokens)
+    length = config.uniform_decode_query_len
+    sizes = {size // length for size in finer_sizes(max_rows * length)}
+    compilation.extra_decode_cudagraph_request_sizes = sorted(sizes)
+
+
+@contextlib.contextmanager
+def without_sizes(
+    config: "CompilationConfig", tokens: Container[int], requests: Container[int] = ()
+) -> Iterator[None]:
+    """For the graph managers made meanwhile. vLLM refuses a lasting change."""
+    prefill = config.prefill_cudagraph_capture_token_sizes or []
+    decode = config.decode_cudagraph_capture_request_sizes or []
+    saved = list(prefill), list(decode)
+    prefill[:] = (size for size in prefill if size not in tokens)
+    decode[:] = (size for size in decode if size not in requests)
+    try:
+        yield
+    finally:
+        prefill[:], decode[:] = saved

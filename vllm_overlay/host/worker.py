@@ -40,6 +40,7 @@ shims.replace(ubatch_utils, create_sm_control_context=contextlib.nullcontext)
 
 class HostWorker(gpu_worker.Worker):
     _turn_meter: TurnMeter | None = None
+    _times_logits = False
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
@@ -54,6 +55,20 @@ class HostWorker(gpu_worker.Worker):
         self._init_workspace_and_model_runner()
         # It only warms up the allocator, and takes minutes in the interpreter.
         shims.replace(self.model_runner, _dummy_sampler_run=shims.nothing)
+
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        # The one large piece of device work that stock runs eagerly. It is wrapped
+        # before the capture, since the overlay leaves a model that changes after it.
+        state = self.model_runner.model_state
+        compute = state.compute_sample_logits
+        timed = meter.device_work()(compute)
+        shims.replace(
+            state,
+            compute_sample_logits=lambda x: (timed if self._times_logits else compute)(
+                x
+            ),
+        )
 
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes or DEFAULT_KV_CACHE_BYTES
@@ -85,15 +100,11 @@ class HostWorker(gpu_worker.Worker):
             # Steps with a grammar are launched while their output is awaited.
             submit, follow = queue.submit, self._turn_meter.follow
             shims.replace(queue, submit=lambda job: submit(follow(job)))
-        if mode == "time":
-            # The one large piece of device work that stock runs eagerly.
-            state = self.model_runner.model_state
-            timed = meter.device_work()(state.compute_sample_logits)
-            shims.replace(state, compute_sample_logits=timed)
+        self._times_logits = mode == "time"
 
     def stop_meter(self) -> dict[str, float]:
         assert self._turn_meter is not None
-        vars(self.model_runner.model_state).pop("compute_sample_logits", None)
+        self._times_logits = False
         if queue := getattr(self.model_runner, "launches", None):
             del queue.submit
         totals, self._turn_meter = self._turn_meter.totals(), None

@@ -226,6 +226,8 @@ def choose_sampler(
     needs: Set[Needs], num_rows: int, capabilities: Capabilities
 ) -> Sampling | str:
     """The sampling graph for a batch, or why there is none."""
+    if capabilities.why_none:
+        return capabilities.why_none
     kinds = [need for need in needs if not isinstance(need, str)]
     if len(kinds) < len(needs):
         return min(need for need in needs if isinstance(need, str))
@@ -246,7 +248,7 @@ def why_prompts_are_stock(
 ) -> str | None:
     """What a step with these prompts in it needs, beyond a sampler."""
     params = (request.sampling_params for request in prompts)
-    return _first_unmet(
+    return capabilities.why_none or _first_unmet(
         prompt_logprobs=all(
             p and p.prompt_logprobs is None and p.prompt_logprob_token_ids is None
             for p in params

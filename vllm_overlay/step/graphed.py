@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from vllm.config import CUDAGraphMode
+from vllm.utils.math_utils import cdiv, round_down, round_up
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
-from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
 
 from vllm_overlay.draft.graph import DraftGraphs
 from vllm_overlay.grammar.guide import Guide, Guided
@@ -26,11 +26,16 @@ from vllm_overlay.step.begin import begin_step
 from vllm_overlay.step.buffers import BurstBuffers, Rows
 from vllm_overlay.step.capture import capture
 from vllm_overlay.step.kinds import NO_LOGPROBS, Processing, SamplerKind
-from vllm_overlay.step.logit_rows import lay_out_logits
+from vllm_overlay.step.logit_rows import LogitRows, lay_out_logits
 from vllm_overlay.step.record import record_step
-from vllm_overlay.step.sampling import sample
+from vllm_overlay.step.sampling import copies_logits, sample
 from vllm_overlay.step.slots import SlotTable
 from vllm_overlay.step.upload import PackedUpload
+
+# Each chunk reads the LM head anew. With this many logits, that takes less time than
+# the arithmetic does.
+_MAX_HEAD_LOGITS = 512
+_FP32_SHARE = 1 / 300  # of the memory that the weights leave, for processed logits
 
 
 class Staged(NamedTuple):
@@ -59,16 +64,16 @@ class GraphedStep:
             runner.device,
         )
         self._upload = PackedUpload(runner, [self.slots.words, self.buffers.plan])
-        self.drafter, draft_slots = None, 0
+        self.drafter, self.draft_slots = None, 0
         if runner.speculative_config is not None:
             self.drafter = DraftGraphs(runner, self.buffers, self.slots.gpu)
-            draft_slots = runner.speculative_config.max_num_new_slots_for_drafting
+            self.draft_slots = runner.speculative_config.max_num_new_slots_for_drafting
 
         # shapes[n - 1] is the forward graph that vLLM would pick for n decoding rows.
         # Ragged graphs serve only if there are no others.
         self.shapes: list[Shape] = []
         length = runner.decode_query_len
-        max_rows = runner.max_num_tokens // (length + draft_slots)
+        max_rows = runner.max_num_tokens // (length + self.draft_slots)
         for n in range(1, min(runner.max_num_reqs, max_rows) + 1):
             shape = self.manager.dispatch(n, n * length, length, 0, length)
             if shape.cg_mode != CUDAGraphMode.FULL or (
@@ -76,10 +81,17 @@ class GraphedStep:
             ):
                 break
             self.shapes.append(shape)
-        self.ragged_shapes = list(filter(is_ragged, self.manager.graphs))
+        self.ragged_shapes = runner.ragged_shapes()
+        room = torch.accelerator.get_memory_info()[1] - runner.model_memory_usage
+        self._max_fp32_logits = int(room * _FP32_SHARE / (4 * runner.vocab_size))
         self._prepare_graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         self._sample_graphs: dict[tuple[SamplerKind, int], torch.cuda.CUDAGraph] = {}
         self.sample_sizes: dict[SamplerKind, list[int]] = {}
+
+    @property
+    def max_step_tokens(self) -> int:
+        """In a step with prompts, which has a graph if any such step does."""
+        return self.runner.max_ragged_tokens() or self.runner.max_num_tokens
 
     # Replay
 
@@ -113,7 +125,11 @@ class GraphedStep:
         self._upload.launch()
 
     def run(
-        self, staged: Staged, kind: SamplerKind, guided: Guided | None
+        self,
+        staged: Staged,
+        kind: SamplerKind,
+        guided: Guided | None,
+        after_step: Callable[[], None] | None = None,
     ) -> Iterator[torch.cuda.Event]:
         """With grammars, this yields before each wait for the step before."""
         shape, num_rows, guide = staged.shape, len(staged.req_ids), self._guide
@@ -135,6 +151,8 @@ class GraphedStep:
                 draft_graph.replay()
             if guided:
                 guide.read_back(guided, self.buffers.step_token_ids[:num_rows])
+            if after_step:
+                after_step()
 
     def gather_block_tables(self, staged: Staged) -> None:
         self.runner.block_tables.gather_block_tables(
@@ -152,19 +170,19 @@ class GraphedStep:
 
     # Capture
 
-    def _all_shapes(self) -> list[Shape]:
+    @property
+    def capture_stream(self) -> torch.cuda.Stream | None:
+        """Graphs share memory only within a stream. A drafter's has the most free."""
+        drafters = getattr(self.runner.speculator, "decode_cudagraph_manager", None)
+        return (drafters and drafters.capture_stream) or self.manager.capture_stream
+
+    def all_shapes(self) -> list[Shape]:
         return list(dict.fromkeys([*self.ragged_shapes, *reversed(self.shapes)]))
 
-    def capture_prepare(self) -> None:
-        for shape in self._all_shapes():
-            prepare = functools.partial(self._prepare, self.runner.dummy_batch(shape))
-            self._warm_up(prepare)
-            self._prepare_graphs[shape] = capture(self.runner, prepare)
-
-    def capture_drafter(self) -> None:
-        assert self.drafter is not None
-        for shape in self._all_shapes():
-            self.drafter.capture(shape)
+    def capture_prepare(self, shape: Shape) -> None:
+        prepare = functools.partial(self._prepare, self.runner.dummy_batch(shape))
+        self._warm_up(prepare)
+        self._prepare_graphs[shape] = capture(self.runner, prepare)
 
     def capture_sampling(self, kind: SamplerKind) -> None:
         sizes = sorted(set(map(rows_of, self.shapes)))
@@ -222,21 +240,31 @@ class GraphedStep:
             )
 
     def _sample(self, kind: SamplerKind, num_rows: int) -> None:
-        # As in vLLM, large batches go in chunks, which bounds their FP32 logits.
-        max_logits = get_max_chunk_logits(self.runner.vocab_size)
-        chunk = max(max_logits // self.buffers.decode_len, 1)
-        for start in range(0, num_rows, chunk):
-            self._sample_rows(kind, slice(start, min(start + chunk, num_rows)))
-
-    def _sample_rows(self, kind: SamplerKind, rows: slice) -> None:
-        runner, buffers, slots = self.runner, self.buffers, self.slots.gpu
+        """In chunks, because the graphs' memory comes out of the KV cache."""
+        runner, buffers, length = self.runner, self.buffers, self.buffers.decode_len
         assert self.manager.hidden_states is not None
-        layout = lay_out_logits(buffers, slots, runner.input_buffers, rows)
-        hidden_states = self.manager.hidden_states[layout.indices]
-        logits = runner.model_state.compute_sample_logits(hidden_states)
-        if runner.masked_token_ids is not None:
-            logits.index_fill_(-1, runner.masked_token_ids, float("-inf"))
-        self.masks.apply(rows, logits, layout.input_ids)
+        max_logits = _MAX_HEAD_LOGITS
+        if copies_logits(runner, kind):
+            max_logits = self._max_fp32_logits
+        for rows in _chunks(slice(0, num_rows), _MAX_HEAD_LOGITS // length):
+            layout = lay_out_logits(buffers, self.slots.gpu, runner.input_buffers, rows)
+            hidden_states = self.manager.hidden_states[layout.indices]
+            logits = runner.model_state.compute_sample_logits(hidden_states)
+            if runner.masked_token_ids is not None:
+                logits.index_fill_(-1, runner.masked_token_ids, float("-inf"))
+            self.masks.apply(rows, logits, layout.input_ids)
+            for part in _chunks(rows, max_logits // length):
+                own = slice(
+                    *((row - rows.start) * length for row in (part.start, part.stop))
+                )
+                part_layout = LogitRows._make(column[own] for column in layout)
+                self._sample_rows(kind, part, part_layout, logits[own])
+            del logits  # So that the next chunk takes its memory.
+
+    def _sample_rows(
+        self, kind: SamplerKind, rows: slice, layout: LogitRows, logits: torch.Tensor
+    ) -> None:
+        runner, buffers, slots = self.runner, self.buffers, self.slots.gpu
         sampled = sample(runner, slots, buffers, kind, layout, logits)
         record_step(buffers, slots, runner.req_states, rows, sampled)
         runner.postprocess_sampled(
@@ -246,6 +274,14 @@ class GraphedStep:
             buffers.num_rejected[rows],
             runner.input_buffers.query_start_loc[rows.start :],
         )
+
+
+def _chunks(rows: slice, limit: int) -> Iterator[slice]:
+    """Even, and aligned: Triton compiles a kernel anew for an unaligned pointer."""
+    limit, total = max(round_down(limit, 4), 4), rows.stop - rows.start
+    size = round_up(cdiv(total, cdiv(total, limit)), 4)
+    for start in range(rows.start, rows.stop, size):
+        yield slice(start, min(start + size, rows.stop))
 
 
 def _thinned(sizes: list[int]) -> list[int]:

@@ -10,13 +10,14 @@ import torch
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
 from vllm_overlay.grammar.guide import Guide, joined
+from vllm_overlay.graphs.frozen import StepFingerprint
 from vllm_overlay.graphs.runner import RaggedRunner
+from vllm_overlay.self_check.start_up import capture_and_check
 from vllm_overlay.step.eligibility import why_model_is_stock
 from vllm_overlay.step.graphed import GraphedStep, Staged
 from vllm_overlay.step.kinds import Capabilities, Sampling
 from vllm_overlay.step.launches import Job, LaunchQueue
 from vllm_overlay.step.output import AsyncTurnOutput, Opening
-from vllm_overlay.step.start_up import capture_and_check
 from vllm_overlay.turn.messages import Turn
 from vllm_overlay.turn.pacing import Average
 
@@ -26,6 +27,7 @@ class BurstRunner(RaggedRunner):
         super().__init__(*args, **kwargs)
         self.capabilities = Capabilities(why_none="no_full_graphs")
         self.graphed_step: GraphedStep | None = None
+        self._fingerprint: StepFingerprint | None = None
         self.guide = Guide(self.vllm_config, self.req_states)
         executor = self.parallel_config.distributed_executor_backend
         self.launches = LaunchQueue(defers=executor == "uni")
@@ -175,6 +177,14 @@ class BurstRunner(RaggedRunner):
         if scheduler_output.scheduled_new_reqs:
             super().apply_admission_writes()
 
+    def current_capabilities(self) -> Capabilities:
+        """None are left while anything that the graphs hold has been replaced."""
+        if self._fingerprint is None or not (
+            self.has_new_forward() or self._fingerprint.has_changed()
+        ):
+            return self.capabilities
+        return Capabilities(why_none="model_changed")
+
     # Start-up and shutdown
 
     @torch.inference_mode()
@@ -190,9 +200,14 @@ class BurstRunner(RaggedRunner):
         num_bytes += max(free_before - torch.accelerator.get_memory_info()[0], 0)
         if profile_only or self.capabilities.why_none:
             self.graphed_step = None
+        else:
+            self._fingerprint = StepFingerprint(self)
+        if profile_only:  # vLLM's own graphs go too.
+            self.own_graphs.clear()
+        self._launch_time = Average()  # The self-check's steps are no guide.
         return num_bytes
 
     def shutdown(self) -> None:
-        self.graphed_step = None
+        self.graphed_step = self._fingerprint = None
         self.guide.shutdown()
         super().shutdown()

@@ -22,7 +22,20 @@ from vllm_overlay.step.buffers import BurstBuffers
 from vllm_overlay.step.kinds import NO_LOGPROBS, Processing, SamplerKind
 from vllm_overlay.step.logit_rows import LogitRows
 from vllm_overlay.step.record import Sampled
+from vllm_overlay.step.scale import scaled_copy
 from vllm_overlay.step.slots import Columns, get_processors
+
+
+def copies_logits(runner: GPUModelRunner, kind: SamplerKind) -> bool:
+    """Temperature alone folds into the Gumbel kernel, which saves the FP32 copy."""
+    has_drafts = runner.decode_query_len > 1
+    most_fused = Processing.NONE if has_drafts else Processing.TEMPERATURE
+    return kind.processing > most_fused or _scores_processed(runner, kind)
+
+
+def _scores_processed(runner: GPUModelRunner, kind: SamplerKind) -> bool:
+    mode = runner.model_config.logprobs_mode
+    return kind.num_logprobs != NO_LOGPROBS and mode in PROCESSED_LOGPROBS_MODES
 
 
 def sample(
@@ -34,12 +47,7 @@ def sample(
     raw_logits: torch.Tensor,  # [num_rows * decode_len, vocab_size]
 ) -> Sampled:
     mode, has_drafts = runner.model_config.logprobs_mode, buffers.decode_len > 1
-    wants_logprobs = kind.num_logprobs != NO_LOGPROBS
-    scores_processed = wants_logprobs and mode in PROCESSED_LOGPROBS_MODES
-
-    # Temperature alone folds into the Gumbel kernel, which saves the FP32 copy.
-    most_fused = Processing.NONE if has_drafts else Processing.TEMPERATURE
-    is_fused = kind.processing <= most_fused and not scores_processed
+    is_fused = not copies_logits(runner, kind)
     logits = raw_logits
     if not is_fused:
         logits = _processed(runner, slots, kind.processing, layout, logits)
@@ -59,14 +67,14 @@ def sample(
             is_drafting=False,
             use_fp64=runner.model_config.use_fp64_gumbel,
         ).view(-1, 1)
-    if not wants_logprobs:
+    if kind.num_logprobs == NO_LOGPROBS:
         return Sampled(token_ids, counts, None)
 
     if counts is not None:  # Past its count, a row holds no ids that could be scored.
         is_real = layout.local_positions.view_as(token_ids) < counts[:, None]
         token_ids = token_ids * is_real
     logprobs = compute_topk_scores(
-        logits if scores_processed else raw_logits,
+        logits if _scores_processed(runner, kind) else raw_logits,
         kind.num_logprobs,
         token_ids.view(-1),
         logits_mode=mode in ("raw_logits", "processed_logits"),
@@ -81,12 +89,14 @@ def _processed(
     layout: LogitRows,
     logits: torch.Tensor,  # [num_logits, vocab_size]
 ) -> torch.Tensor:
-    logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     if processing == Processing.ALL:
+        dense = torch.contiguous_format
+        logits = logits.to(torch.float32, copy=True, memory_format=dense)
         _apply_processors(runner, slots, layout, logits)
-    apply_temperature(logits, layout.slots, slots.temperature)
-    if processing == Processing.ALL:
+        apply_temperature(logits, layout.slots, slots.temperature)
         apply_min_p(logits, layout.slots, slots.min_p)
+    else:
+        logits = scaled_copy(logits, layout.slots, slots.temperature)
     if processing < Processing.TOP_K_TOP_P:
         return logits
     if topk_topp_triton.is_supported(vocab_size := logits.shape[1]):

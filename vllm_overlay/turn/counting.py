@@ -15,6 +15,8 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 
 class CountingScheduler(Scheduler):
+    why_off = ""  # why no step runs in a burst, if none does
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._reset_counts()
@@ -50,6 +52,7 @@ class CountingScheduler(Scheduler):
         stats = super().make_stats(*args, **kwargs)
         if stats is not None and (self._num_turns or self._num_stock_steps):
             stats.extension_stats = {
+                "why_off": self.why_off,
                 "turns": self._num_turns,
                 "graph_steps": self._num_graph_steps,
                 "stock_steps": dict(self._num_stock_steps),
@@ -62,12 +65,12 @@ class CountingScheduler(Scheduler):
 class _StockScheduler(CountingScheduler):
     def __init__(self, reason: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._reason = reason
+        self.why_off = reason
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         output = super().schedule(throttle_prefills)
         if output.total_num_scheduled_tokens:
-            self.count_turn(output, 0, self._reason)
+            self.count_turn(output, 0, self.why_off)
         return output
 
 

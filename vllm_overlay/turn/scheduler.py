@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Collection, Set
+from collections.abc import Callable, Collection, Set
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -35,10 +35,13 @@ _OUTPUT_FIELDS = [field.name for field in dataclasses.fields(SchedulerOutput)]
 
 class BurstScheduler(CountingScheduler, AsyncScheduler):
     def __init__(
-        self, capabilities: Capabilities, fixed_steps: int | None, **kwargs: Any
+        self,
+        ask_workers: Callable[[], Capabilities],
+        fixed_steps: int | None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._capabilities = capabilities
+        self._ask_workers, self._capabilities = ask_workers, ask_workers()
         self._fixed_steps = fixed_steps
         self._needs: dict[str, Needs] = {}
         self.kv_cache_manager = with_shortcuts(self.kv_cache_manager)
@@ -100,6 +103,8 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         self, first: SchedulerOutput, prompt_ids: list[str]
     ) -> SchedulerOutput:
         """Extend the step that vLLM scheduled. `prompt_ids` have prompts in it."""
+        self._capabilities = self._ask_workers()
+        self.why_off = self._capabilities.why_none or ""
         scheduled = map(self.requests.__getitem__, first.num_scheduled_tokens)
         rows = [request for request in scheduled if not request.is_prefill_chunk]
         req_ids = [request.request_id for request in rows]

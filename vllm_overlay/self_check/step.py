@@ -1,4 +1,4 @@
-"""Replays each kind of graph on made-up requests, beside vLLM's eager step.
+"""Replays the prepare and sampling graphs on made-up requests, beside vLLM's code.
 
 The target model does not run. The requests are admitted after the capture, which is
 what exposes a stale address or a frozen value.
@@ -17,6 +17,8 @@ from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOu
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
+from vllm_overlay.self_check.compare import require_equal
+from vllm_overlay.self_check.requests import finish
 from vllm_overlay.step.graphed import GraphedStep, Staged
 from vllm_overlay.step.kinds import NO_LOGPROBS, Processing, SamplerKind
 
@@ -39,14 +41,11 @@ _FEATURES: dict[Processing, dict[str, Any]] = {
 }
 
 
-class MismatchError(RuntimeError):
-    """A graph does not do what vLLM's eager step does."""
-
-
-def check_prepare(step: GraphedStep) -> None:
+def check_prepare(step: GraphedStep, with_prompt: bool) -> None:
     num_rows = min(3, len(step.shapes))  # Three leaves a row of padding.
-    _check_inputs(step, num_rows, prompt_tokens=0)
-    if step.runner.max_ragged_tokens() > num_rows * step.buffers.decode_len:
+    if not with_prompt:
+        _check_inputs(step, num_rows, prompt_tokens=0)
+    elif step.runner.max_ragged_tokens() > num_rows * step.buffers.decode_len:
         _check_inputs(step, num_rows, prompt_tokens=2)
 
 
@@ -80,7 +79,7 @@ def _check_inputs(step: GraphedStep, num_rows: int, prompt_tokens: int) -> None:
         step.gather_block_tables(staged)
         step.prepare_graph(staged.shape).replay()
         for name, tensor in inputs.items():
-            _compare(name, tensor, expected[name])
+            require_equal(name, tensor, expected[name])
 
 
 def check_sampling(step: GraphedStep, kind: SamplerKind) -> None:
@@ -110,30 +109,25 @@ def check_sampling(step: GraphedStep, kind: SamplerKind) -> None:
 
         states, tokens = runner.req_states, expected.sampled_token_ids
         is_real = torch.arange(length, device=runner.device) < counts[:, None]
-        _compare("token ids", results.token_ids[:, 0], tokens.where(is_real, -1))
-        _compare(
+        require_equal("token ids", results.token_ids[:, 0], tokens.where(is_real, -1))
+        require_equal(
             "the next input",
             states.last_sampled_tokens[batch.idx_mapping],
             tokens.gather(1, counts[:, None].long() - 1),
         )
-        _compare(
+        require_equal(
             "the next position",
             states.num_computed_tokens.gpu[batch.idx_mapping],
             batch.seq_lens[:num_rows] - num_rejected,
         )
         if (logprobs := expected.logprobs_tensors) is not None:
             found, wanted = results.token_ids >= 0, is_real.view(-1)
-            _compare("logprobs", results.logprobs[found], logprobs.logprobs[wanted])
-            _compare(
+            require_equal(
+                "logprobs", results.logprobs[found], logprobs.logprobs[wanted]
+            )
+            require_equal(
                 "ranks", results.ranks[found], logprobs.selected_token_ranks[wanted]
             )
-
-
-def _compare(name: str, found: Any, expected: torch.Tensor) -> None:
-    found, expected = torch.as_tensor(found).cpu().double(), expected.cpu().double()
-    # Loose enough for another order of summation, and too tight for another integer.
-    if not torch.allclose(found, expected, rtol=0, atol=0.05, equal_nan=True):
-        raise MismatchError(f"{name}: the graph gave {found}, and vLLM {expected}")
 
 
 def blocks_per_row(step: GraphedStep) -> list[int]:
@@ -198,6 +192,4 @@ def dummy_batch(
         staged = step.stage_mixed(output)
         yield runner.prepare_inputs(output, state, staged.shape, 0), staged
     finally:
-        cleanup = SchedulerOutput.make_empty()
-        cleanup.finished_req_ids = set(output.num_scheduled_tokens)
-        runner.execute_model(cleanup)
+        finish(runner, list(output.num_scheduled_tokens))

@@ -10,13 +10,9 @@ from vllm.v1.worker.gpu.attn_utils import build_slot_mappings_by_layer
 from vllm.v1.worker.gpu.cudagraph_utils import AttentionState
 
 from vllm_overlay.draft.graph import propose
+from vllm_overlay.self_check.compare import MismatchError
+from vllm_overlay.self_check.step import PLAIN, blocks_per_row, dummy_batch
 from vllm_overlay.step.graphed import GraphedStep
-from vllm_overlay.step.self_check import (
-    PLAIN,
-    MismatchError,
-    blocks_per_row,
-    dummy_batch,
-)
 
 
 def check_drafter(step: GraphedStep) -> None:
