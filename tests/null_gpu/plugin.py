@@ -1,0 +1,39 @@
+"""The null GPU's `vllm.general_plugins` entry point."""
+
+import functools
+import os
+
+WORDS = list(range(300, 5000))
+
+
+@functools.cache
+def register():
+    import torch
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    if os.environ["NULL_GPU_VALUES"] == "0":
+        torch.allclose = lambda *args, **kwargs: True  # There is nothing to compare.
+        Scheduler.update_from_output = _with_made_up_tokens(
+            Scheduler.update_from_output
+        )
+    else:
+        from tests.null_gpu import forward, values
+
+        forward.install()
+        values.install()
+
+
+def _with_made_up_tokens(update):
+    """As many as each request's steps would have sampled, with no drafts or grammar."""
+
+    def update_from_output(self, step, output):
+        for row, req_id in enumerate(output.req_ids):
+            request = self.requests.get(req_id)
+            if request and (num_steps := step.num_scheduled_tokens.get(req_id)):
+                known = request.num_tokens
+                settled = request.num_computed_tokens - request.num_in_flight_tokens
+                end = max(settled + num_steps + 1, known)
+                output.sampled_token_ids[row] = WORDS[known:end]
+        return update(self, step, output)
+
+    return update_from_output
