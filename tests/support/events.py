@@ -1,5 +1,8 @@
 """Runs of jobs with something done, or watched, on the way."""
 
+import random
+from unittest.mock import patch
+
 from tests.support.engine import core_of, run_jobs, runner_of
 
 
@@ -21,6 +24,16 @@ def preempt_at(llm, jobs, when, resets_cache):
                 scheduler._preempt_request(scheduler.running.pop(), 0.0)
 
     return run_jobs(llm, jobs, preempt)
+
+
+def run_with_limits(llm, jobs, num_tokens, steps, seed=0):
+    """Each turn takes one of `steps` at random, as pacing makes it do on a GPU."""
+    scheduler, rng = core_of(llm).scheduler, random.Random(seed)
+    with (
+        patch.object(scheduler, "max_num_scheduled_tokens", num_tokens),
+        patch.object(scheduler, "_choose_num_steps", lambda _: rng.choice(steps)),
+    ):
+        return run_jobs(llm, jobs)
 
 
 def count_kv_writes(llm, jobs):

@@ -3,7 +3,7 @@
 import random
 
 from tests.support.engine import MAX_MODEL_LEN, Job
-from tests.support.models import VOCAB_SIZE
+from tests.support.models import EOS, VOCAB_SIZE
 
 TOKENS = range(5, VOCAB_SIZE)  # Past the special ones.
 LETTERS = "etaoinshr"
@@ -70,6 +70,21 @@ def random_mix(seed, num_jobs=12):
                 prompt, params, rng.randrange(12), rng.randint(1, 9) if aborts else None
             )
         )
+    return jobs
+
+
+def sparse_mix(seed):
+    """A few short lives, beside prompts that take several steps.
+
+    So turns often hold nothing but rows that have stopped, and prompts that go on.
+    """
+    rng = random.Random(seed)
+    jobs = []
+    for _ in range(rng.randint(3, 6)):
+        params = random_params(rng) | {"logprobs": rng.choice([None, 0, 2])}
+        params |= {"logit_bias": {EOS: rng.uniform(5, 12)}, "ignore_eos": False}
+        prompt = random_prompt(rng, rng.choice([1, 3, 10, 40, 70, 100]))
+        jobs.append(Job(prompt, params, rng.randrange(12)))
     return jobs
 
 

@@ -11,8 +11,9 @@ from tests.support.engine import (
     Job,
     assert_same,
 )
-from tests.support.events import abort_at, count_kv_writes, preempt_at
-from tests.support.mixes import greedy, random_mix, random_prompt
+from tests.support.events import abort_at, count_kv_writes, preempt_at, run_with_limits
+from tests.support.mixes import greedy, random_mix, random_prompt, sparse_mix
+from tests.support.models import EOS
 
 STEPS = 4
 PROMPT = random_prompt(random.Random(1), 10)
@@ -31,8 +32,8 @@ def cramped(models):
         yield engine
 
 
-def check(engine, stock, jobs):
-    run = engine.run(jobs)
+def check(engine, stock, jobs, *limits):
+    run = engine.call(run_with_limits, jobs, *limits) if limits else engine.run(jobs)
     assert_same(jobs, run, stock.run(jobs))
     assert run.stock_reasons <= {"prompt_logprobs"}
     return run
@@ -40,7 +41,21 @@ def check(engine, stock, jobs):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_mixes(overlay, stock, seed):
-    check(overlay, stock, random_mix(seed))
+    limits = (48, [1, 2, 3, 5, 8], seed) if seed % 2 else ()
+    check(overlay, stock, random_mix(seed), *limits)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_sparse_mixes_with_small_steps_and_changing_bursts(overlay, stock, seed):
+    check(overlay, stock, sparse_mix(seed), 16, [1, 2, 3, 5], seed)
+
+
+def test_a_step_in_which_no_row_samples(overlay, stock):
+    """One row has parked in the turn before, and the other's prompt goes on."""
+    stops = dict(ignore_eos=False, min_tokens=1, logit_bias={EOS: 99.0}, logprobs=0)
+    jobs = [greedy(PROMPT[:3], 20, **stops), greedy(4 * PROMPT[::-1], 4, arrives=1)]
+    run = check(overlay, stock, jobs, 16, [3])
+    assert run.completions[0, 0].token_ids[1:] == [EOS]
 
 
 @pytest.mark.parametrize("seed", range(100, 105))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists
 
 from vllm_overlay.step.buffers import BurstResults
 from vllm_overlay.turn.messages import TurnOutput
@@ -39,9 +39,8 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
         _, num_steps, decode_len = results.token_ids.shape
         is_real = results.token_ids >= 0  # [num_rows, num_steps, decode_len]
         sampled = _by_row(results.token_ids[is_real], is_real.sum(axis=(1, 2)))
-        logprobs = []
-        if results.logprobs.size:
-            logprobs = [results.logprob_token_ids, results.logprobs, results.ranks]
+        lens = is_real.sum(axis=2)  # [num_rows, num_steps]
+        logprobs = _logprobs_of(results, is_real) if results.logprobs.size else None
         first_drafts = self.num_drafts.tolist()
         cudagraph_miss = split_outcome = None
 
@@ -51,21 +50,22 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
             first_rows = {req_id: row for row, req_id in enumerate(first.req_ids)}
             rows = [first_rows.pop(req_id) for req_id in req_ids]
             verified = first.num_verified_tokens_per_req or [0] * len(first.req_ids)
-            counts = np.zeros((len(rows), 1, 1), np.intp)
+            counts = np.zeros(len(rows), np.intp)  # A row that had parked has none.
             for index, (req_id, row) in enumerate(zip(req_ids, rows)):
                 if req_id not in self.opening.sent_early:
                     sampled[index][:0] = first.sampled_token_ids[row]
                     counts[index] = len(first.sampled_token_ids[row])
                     first_drafts[index] = verified[row]
-            is_real = np.hstack([np.arange(decode_len) < counts, is_real])
-            logprobs = logprobs and _with_first_step(first, rows, logprobs)
+            lens = np.column_stack([counts, lens])
+            if logprobs is not None:
+                assert first.logprobs is not None
+                logprobs = _with_first_step(logprobs, first.logprobs, rows, counts)
             # The rest are prompts that have not ended, or were sent early.
             req_ids = [*req_ids, *first_rows]
             sampled += [[] for _ in first_rows]
 
         step_lens = None
         if decode_len > 1:
-            lens = is_real.sum(axis=2)
             step_lens = _by_row(lens[lens > 0], np.count_nonzero(lens, axis=1))
         step_seconds = None
         if self.started is not None:
@@ -73,7 +73,7 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
         return TurnOutput(
             req_ids=req_ids,
             sampled_token_ids=sampled,
-            logprobs=_flattened(logprobs, is_real) if logprobs else None,
+            logprobs=logprobs,
             cudagraph_miss=cudagraph_miss,
             extension_data=split_outcome,
             num_verified_tokens_per_req=first_drafts if step_lens else None,
@@ -92,19 +92,29 @@ def _by_row(values: np.ndarray, counts: np.ndarray) -> list[list[int]]:
     return [flat[start:end] for start, end in pairwise(_starts(counts))]
 
 
+def _logprobs_of(results: BurstResults, is_real: np.ndarray) -> LogprobsLists:
+    return LogprobsLists(
+        results.logprob_token_ids[is_real],
+        results.logprobs[is_real],
+        results.ranks[is_real],
+        _starts(is_real.sum(axis=(1, 2))),
+    )
+
+
 def _with_first_step(
-    first: ModelRunnerOutput, rows: list[int], later: list[np.ndarray]
-) -> list[np.ndarray]:
-    assert first.logprobs is not None
-    ids, values, ranks, starts = first.logprobs
-    # An unfinished prompt may have made the first step wider.
-    _, _, decode_len, width = later[0].shape
-    row_starts = np.take(starts, rows) if starts else np.array(rows)
-    at = np.minimum(row_starts[:, None, None] + np.arange(decode_len), len(ids) - 1)
-    columns = ids[at, :width], values[at, :width], ranks[at]
-    return [np.hstack(pair) for pair in zip(columns, later)]
-
-
-def _flattened(logprobs: list[np.ndarray], is_real: np.ndarray) -> LogprobsLists:
-    ids, values, ranks = (column[is_real] for column in logprobs)
-    return LogprobsLists(ids, values, ranks, _starts(is_real.sum(axis=(1, 2))))
+    later: LogprobsLists, first: LogprobsLists, rows: list[int], counts: np.ndarray
+) -> LogprobsLists:
+    """Put `counts[i]` entries of `first`'s row `rows[i]` before `later`'s row `i`."""
+    *_, first_starts = first
+    ids, values, ranks, later_starts = later
+    assert later_starts is not None
+    row, offset = np.nonzero(np.arange(counts.max()) < counts[:, None])
+    source = np.take(first_starts, rows) if first_starts else np.array(rows)
+    source, target = source[row] + offset, np.take(later_starts, row)
+    width = ids.shape[1]  # A request that is not in the burst may have wanted more.
+    return LogprobsLists(
+        np.insert(ids, target, first.logprob_token_ids[source, :width], axis=0),
+        np.insert(values, target, first.logprobs[source, :width], axis=0),
+        np.insert(ranks, target, first.sampled_token_ranks[source]),
+        np.add(later_starts, _starts(counts)).tolist(),
+    )
