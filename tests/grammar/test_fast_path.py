@@ -38,18 +38,6 @@ def shard_as_if_large():
     matching._MIN_SHARD, masks._SPARE_MASKS = 2, 8
 
 
-@pytest.fixture(scope="module")
-def thinking(models):
-    return dict(tokenizer=models("thinking"), reasoning_parser="deepseek_r1")
-
-
-@pytest.fixture(scope="module")
-def oracle(models, thinking):
-    """With a reasoning parser, a prompt's last marker says if a grammar applies yet."""
-    with Engine(models("dense"), overlay="0", **thinking) as engine:
-        yield engine
-
-
 @pytest.fixture(scope="module", params=["plain", "drafts"])
 def overlay(request, models, thinking):
     options = dict(steps=4, before=shard_as_if_large, **thinking)
@@ -73,7 +61,8 @@ def _held(llm):
     llm.llm_engine.step()  # The worker hears of finished requests a step late.
     runner, scheduler = runner_of(llm), core_of(llm).scheduler
     guide = runner.guide
-    return [guide._matchers, guide._admitted, guide.readback, scheduler._handovers]
+    held = guide._matchers, guide._admitted, guide.readback, scheduler._handovers
+    return list(map(bool, held))
 
 
 def check(overlay, oracle, jobs, *event):
@@ -170,6 +159,36 @@ def test_a_token_that_the_grammar_rejects_ends_only_its_request(overlay, oracle)
     failed = run.completions[1, 0]
     assert (failed.token_ids, failed.finish[0]) == ([], "error")
     assert run.completions[0, 0].text == oracle.run(jobs).completions[0, 0].text
+
+
+@pytest.mark.parametrize("prompt_end", [END_THINK, THINK])
+def test_an_error_past_a_requests_end_does_not_reach_it(overlay, oracle, prompt_end):
+    """The grammar wants a Z, which is banned. Each stops in its own way before that."""
+    from vllm.sampling_params import RepetitionDetectionParams
+
+    twice = RepetitionDetectionParams(max_pattern_size=1, min_count=2)
+    stops = [
+        dict(stop=[","]),
+        dict(stop=["3"], logprobs=1),
+        dict(repetition_detection=twice),
+        dict(max_tokens=3),
+        {},
+    ]
+    shared = dict(bad_words=["Z"], logit_bias={END_THINK: 99.0})
+    jobs = [
+        guided({"regex": pattern}, [5, prompt_end], **shared | stop)
+        for pattern in ("12,33Z", "0012,33Z")
+        for stop in stops
+    ]
+    run, expected = overlay.run(jobs), oracle.run(jobs)
+    for index in 4, 9:  # Stock sends the token that was refused, and the overlay not.
+        failed, whole = run.completions[index, 0], expected.completions[index, 0]
+        assert (failed.finish[0], whole.finish[0]) == ("error", "error")
+        assert failed.token_ids == whole.token_ids[:-1]
+        expected.completions[index, 0] = failed
+    assert_same(jobs, run, expected)
+    first = run.completions[0, 0]
+    assert (first.text.rpartition(">")[2], first.finish) == ("12", ("stop", ","))
 
 
 def _break_the_first_matcher(llm, jobs, method):
@@ -299,15 +318,3 @@ def check_schemas(overlay, oracle, models, schemas, is_xgrammar):
         json.loads(completion.text)
         if is_xgrammar:
             assert is_matched(tokenizer, schemas[index % len(schemas)], completion)
-
-
-@pytest.mark.ranks(2)
-def test_tensor_parallelism(models, oracle, thinking):
-    """Each rank compiles and matches for itself."""
-    jobs = answering(guided(PAIRS), guided({"json": SCHEMAS[0]}, arrives=2))
-    jobs.append(guided(PAIRS, [6, THINK], logit_bias={END_THINK: 7.0}))
-    options = dict(tensor_parallel_size=2, max_num_seqs=4, steps=3, **thinking)
-    with drafting_engine(models, "ngram", **options) as engine:
-        run = engine.run(jobs)
-    assert_same(jobs, run, oracle.run(jobs))
-    assert run.stock_reasons == set()

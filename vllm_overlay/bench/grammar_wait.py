@@ -50,9 +50,8 @@ def measure_grammar_wait(
     states: Any = SimpleNamespace(req_id_to_index=rows, draft_tokens=no_logits)
     guide, table = Guide(config, states), MaskTable(config, device)
     admission = SchedulerOutput.make_empty()
-    admission.extension_data = [
-        hand_over(r, in_process=False) for r in requests.values()
-    ]
+    twins = _requests(bodies, manager, timeout).values()  # with matchers of their own
+    admission.extension_data = [hand_over(r, in_process=True) for r in twins]
     admission.scheduled_new_reqs = [
         NewRequestData.from_request(request, (), list(request.all_token_ids))
         for request in requests.values()
@@ -78,7 +77,7 @@ def measure_grammar_wait(
         guide.read_back(guided, torch.tensor(sampled))
     guide.shutdown()
     manager.clear_backend()
-    stock, overlay = zip(*seconds[1:])  # The first includes compiling.
+    stock, overlay = zip(*seconds[1:])  # The first includes admitting them.
     return {"stock": list(stock), "overlay": list(overlay)}
 
 

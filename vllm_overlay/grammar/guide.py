@@ -3,8 +3,8 @@
 import dataclasses
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +15,10 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.async_utils import async_copy_to_np
 from vllm.v1.worker.gpu.states import RequestState
 
+from vllm_overlay.grammar.compiler import Compiler
 from vllm_overlay.grammar.matcher import Matcher, Phase
 from vllm_overlay.grammar.matching import Matching
+from vllm_overlay.grammar.ranks import from_all_ranks
 from vllm_overlay.turn.messages import TurnOutput
 
 _MAX_THREADS = 8
@@ -28,6 +30,10 @@ class Guided(NamedTuple):
     matchers: list[Matcher]
     rows: dict[str, int]  # in the same order
     slots: list[int]
+
+    def failures(self) -> dict[str, int]:
+        """How many output tokens stand, for each request whose matcher has failed."""
+        return {m.req_id: m.num_valid for m in self.matchers if m.phase is Phase.FAILED}
 
 
 class Readback:
@@ -69,28 +75,30 @@ class Readback:
                 if matcher.new_ids:  # Otherwise it keeps the drafts that it has.
                     matcher.drafts = drafts
 
-    def failed_req_ids(self) -> set[str]:
+    def amendments(self) -> dict[str, Any]:
         self.match()
-        return {m.req_id for m in self._guided.matchers if m.phase is Phase.FAILED}
+        failures = self._guided.failures()
+        return {"num_valid_tokens": failures} if failures else {}
 
 
 @dataclasses.dataclass(frozen=True)
-class MatchedOutput(AsyncModelRunnerOutput):
-    """No token leaves the worker before its matcher has accepted it."""
+class AmendedOutput(AsyncModelRunnerOutput):
+    """Any step's output, with those fields of a `TurnOutput` that concern grammars."""
 
-    output: AsyncModelRunnerOutput
-    readback: Readback
+    output: AsyncModelRunnerOutput | ModelRunnerOutput
+    amendments: Callable[[], dict[str, Any]]
 
     def get_kv_connector_output(self) -> None:
         return None
 
     def get_output(self) -> ModelRunnerOutput:
-        output = self.output.get_output()
-        if failed := self.readback.failed_req_ids():
+        output = self.output
+        if isinstance(output, AsyncModelRunnerOutput):
+            output = output.get_output()
+        if amendments := self.amendments():
             names = (field.name for field in dataclasses.fields(output))
             fields = {name: getattr(output, name) for name in names}
-            fields["failed_req_ids"] = failed
-            return TurnOutput(**fields)
+            return TurnOutput(**fields | amendments)
         return output
 
 
@@ -98,24 +106,27 @@ class Guide:
     def __init__(self, config: VllmConfig, states: RequestState) -> None:
         self._states = states
         self._manager = StructuredOutputManager(config)
-        self._compiler = ThreadPoolExecutor(1, "overlay-grammar-init")
         num_cpus = len(os.sched_getaffinity(0)) // config.parallel_config.world_size
-        self._matching = Matching(self._manager, min(max(num_cpus, 1), _MAX_THREADS))
+        num_threads = min(max(num_cpus, 1), _MAX_THREADS)
+        self._compiler = Compiler(self._manager, num_threads)
+        self._matching = Matching(self._manager, num_threads)
         self._matchers: dict[str, Matcher] = {}
         self._admitted: list[tuple[Matcher, NewRequestData]] = []
         self.readback: Readback | None = None  # of the last step with a grammar
 
     def shutdown(self) -> None:
-        self._compiler.shutdown(cancel_futures=True)
+        self._compiler.shutdown()
         self._matching.shutdown()
         self._manager.clear_backend()
 
     def update_requests(self, output: SchedulerOutput) -> None:
         for req_id in output.finished_req_ids:
-            self._matchers.pop(req_id, None)
+            if matcher := self._matchers.pop(req_id, None):
+                self._compiler.forget(matcher.ticket)
         for handover in output.extension_data or ():
-            matcher = Matcher(handover, self._manager, self._compiler)
-            self._matchers[handover.req_id] = matcher
+            if handover.structured._grammar is None:
+                self._compiler.start(handover)
+            self._matchers[handover.ticket.req_id] = Matcher(handover, self._manager)
         for new in output.scheduled_new_reqs:
             if new.req_id in self._matchers:
                 self._admitted.append((self._matchers[new.req_id], new))
@@ -142,9 +153,25 @@ class Guide:
         drafts = self._states.draft_tokens
         self.readback = Readback(self._matching, guided, token_ids, drafts)
 
-    def matched(self, output: AsyncModelRunnerOutput) -> MatchedOutput:
+    def matched(self, guided: Guided, output: AsyncModelRunnerOutput) -> AmendedOutput:
+        """No token leaves the worker before its matcher has accepted it.
+
+        A rank whose matcher failed has sampled with no mask since. That spoils the
+        later tokens on every rank, so all take the earliest failure as their own.
+        """
         assert self.readback is not None
-        return MatchedOutput(output, self.readback)
+        for req_id, num_valid in from_all_ranks([*guided.failures().items()]):
+            matcher = self._matchers[req_id]
+            if matcher.phase is not Phase.FAILED or num_valid < matcher.num_valid:
+                offset = num_valid - len(matcher.output_ids)
+                matcher.fail("it failed on another rank", offset)
+        return AmendedOutput(output, self.readback.amendments)
+
+    def with_compiled(self, output: Any) -> Any:
+        """Call this on each batch's last output, which then frees requests to run."""
+        if output is not None and (compiled := self._compiler.take_compiled()):
+            return AmendedOutput(output, lambda: {"compiled": compiled})
+        return output
 
 
 def joined(ours: GrammarOutput, other: GrammarOutput | None) -> GrammarOutput | None:

@@ -78,14 +78,18 @@ class Matching:
                 if index < len(token_ids) and matcher.phase is Phase.CONSTRAINED
             ]
             for matcher, token_id in self._accept(rows):
-                matcher.fail(f"it does not accept {token_id}")
+                num_from_here = len(left[matchers.index(matcher)]) - index
+                offset = len(matcher.new_ids) - num_from_here
+                matcher.fail(f"it does not accept {token_id}", offset)
             for matcher, token_id in rows:
                 if token_id in matcher.stop_ids and matcher.phase is Phase.CONSTRAINED:
                     matcher.phase = Phase.ENDED
 
     def _advance_reasoning(self, matchers: list[Matcher]) -> None:
         for matcher in matchers:
-            matcher.accept_as_vllm(matcher.new_ids)
+            for offset, token_id in enumerate(matcher.new_ids):
+                if matcher.phase is not Phase.FAILED:
+                    matcher.accept_as_vllm([token_id], offset)
 
     def _fill_constrained(self, matchers: list[Matcher]) -> None:
         for matcher in matchers:

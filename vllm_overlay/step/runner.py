@@ -53,6 +53,8 @@ class BurstRunner(RaggedRunner):
             output = super().execute_model(scheduler_output, *args, **kwargs)
             if turn and not turn.has_structured_output_requests:
                 return self._opened(turn, self._sample_as_vllm(None))
+            if not scheduler_output.total_num_scheduled_tokens:
+                return self.guide.with_compiled(output)
             return output
 
     @torch.inference_mode()
@@ -71,7 +73,7 @@ class BurstRunner(RaggedRunner):
         # Neither the warm-up nor waiting on a grammar's steps is any guide.
         if self.graphed_step is not None and self.guide.readback is None:
             self._launch_time.add(self._turn_seconds)
-        return output
+        return self.guide.with_compiled(output)
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
@@ -98,7 +100,7 @@ class BurstRunner(RaggedRunner):
         columns = torch.arange(token_ids.shape[1], device=self.device)
         is_real = columns < output.num_sampled_tokens[:, None]
         self.guide.read_back(guided, token_ids.where(is_real, -1))
-        return self.guide.matched(output)
+        return self.guide.matched(guided, output)
 
     def _open(self, turn: Turn) -> Job:
         # With no token total, vLLM updates its requests, and runs nothing.
@@ -142,7 +144,7 @@ class BurstRunner(RaggedRunner):
             self._launch_time.seconds,
             opening,
         )
-        return self.guide.matched(output) if guided else output
+        return self.guide.matched(guided, output) if guided else output
 
     # vLLM calls these three in this order, at the start of every step.
 

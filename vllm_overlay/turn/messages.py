@@ -1,12 +1,13 @@
 """What the scheduler and the workers tell each other about a turn."""
 
-from collections.abc import Set
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
+from vllm_overlay.grammar.handover import Ticket
 from vllm_overlay.step.kinds import Sampling
 
 
@@ -32,9 +33,12 @@ class Turn(SchedulerOutput):
 
 @dataclass(slots=True, kw_only=True)
 class TurnOutput(ModelRunnerOutput):
-    """`num_verified_tokens_per_req` is of each row's first step. The rest have all."""
+    """`num_verified_tokens_per_req` counts each row's first step. Every later step
+    verifies the full number of drafts."""
 
     step_lens: list[list[int]] | None = None  # tokens from each step, with drafts
     step_seconds: float | None = None  # the device's time for one step of the burst
     worker_seconds: float | None = None  # the host's time to launch a turn, averaged
-    failed_req_ids: Set[str] = frozenset()  # Their grammars met an error.
+    # For a request whose grammar met an error: how many of all its output tokens stand.
+    num_valid_tokens: dict[str, int] = field(default_factory=dict)
+    compiled: Sequence[Ticket] = ()  # grammars that every rank now has

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -15,7 +15,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
-from vllm_overlay.grammar.handover import Handover, can_hand_over, hand_over
+from vllm_overlay.grammar.handover import Handovers, can_hand_over
 from vllm_overlay.log import logger
 from vllm_overlay.step.eligibility import (
     Needs,
@@ -52,10 +52,10 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         self._shares_process = (
             self.parallel_config.distributed_executor_backend == "uni"
         )
-        self._handovers: dict[str, Handover] = {}  # not yet sent
+        self._handovers = Handovers(self._shares_process)
         # Of the turn being settled
         self._acceptance: Acceptance | None = None
-        self._failed_req_ids: Set[str] = frozenset()
+        self._num_valid_tokens: dict[str, int] = {}
 
         self._step_seconds = self._worker_seconds = 0.0
         self._engine_time = Average()
@@ -65,29 +65,29 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         if request.request_id not in self.requests:
             self._needs[request.request_id] = needs_of(request)
             if can_hand_over(request):
-                handover = hand_over(request, self._shares_process)
-                self._handovers[request.request_id] = handover
+                self._handovers.add(request)
         super().add_request(request)
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         is_ready = super()._handle_blocked_waiting_request(request)
         if is_ready and can_hand_over(request):
-            # Its grammar compiled. From here on it is the workers' to match and mask.
+            if self._handovers.is_compiling(request.request_id):
+                return False  # Its step would hold up every other request.
+            # From here on its grammar is the workers' to match and mask.
             request.structured_output_request = None
         return is_ready
 
     def _free_blocks(self, request: Request) -> None:
         super()._free_blocks(request)
         del self._needs[request.request_id]
-        self._handovers.pop(request.request_id, None)
+        self._handovers.discard(request.request_id)
 
     # Planning
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         mid_prompt = [request.request_id for request in self._inflight_prefills]
         output = super().schedule(throttle_prefills)
-        if self._handovers:
-            output.extension_data, self._handovers = [*self._handovers.values()], {}
+        output.extension_data = self._handovers.take_unsent() or None
         if output.total_num_scheduled_tokens:
             prompt_ids = [new.req_id for new in output.scheduled_new_reqs]
             prompt_ids += [
@@ -166,18 +166,16 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
 
     def _split(self, rows: list[Request]) -> tuple[list[Request], list[str]]:
         """The rows that a graph can serve, and the ids of the others."""
+        row_needs = [self._needs[row.request_id] for row in rows]
         served = {
             needs
-            for needs in set(self._needs.values())
+            for needs in set(row_needs)
             if isinstance(choose_sampler({needs}, 1, self._capabilities), Sampling)
         }
+        pairs = list(zip(rows, row_needs))
         return (
-            [row for row in rows if self._needs[row.request_id] in served],
-            [
-                row.request_id
-                for row in rows
-                if self._needs[row.request_id] not in served
-            ],
+            [row for row, needs in pairs if needs in served],
+            [row.request_id for row, needs in pairs if needs not in served],
         )
 
     def _choose_for_mixed(
@@ -290,14 +288,15 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         if isinstance(output := model_runner_output, TurnOutput):
             self._step_seconds = output.step_seconds or self._step_seconds
             self._worker_seconds = output.worker_seconds or self._worker_seconds
-            self._failed_req_ids = output.failed_req_ids
+            self._num_valid_tokens = output.num_valid_tokens
+            self._handovers.mark_compiled(output.compiled)
             if output.step_lens:
                 # vLLM would take all steps for one, so it is told of no drafts.
                 scheduler_output.scheduled_spec_decode_tokens = {}
                 detailed = self.spec_decode_metrics_level == "detailed"
                 self._acceptance = Acceptance(output, self.num_spec_tokens, detailed)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
-        self._acceptance, self._failed_req_ids = None, frozenset()
+        self._acceptance, self._num_valid_tokens = None, {}
         self._busy_since = start if self.running else None
         return outputs
 
@@ -322,9 +321,8 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
             request.max_tokens - request.num_output_tokens,
             self.max_model_len - request.num_tokens,
         )
-        if request.request_id in self._failed_req_ids:
-            request.status = RequestStatus.FINISHED_ERROR
-            new_token_ids, stopped = [], True
+        if request.request_id in self._num_valid_tokens:
+            new_token_ids, stopped = self._take_valid(request, new_token_ids, is_stale)
         elif (
             len(new_token_ids) > num_left
             or params.eos_token_id in new_token_ids
@@ -352,6 +350,21 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         if request.num_output_placeholder_steps > in_flight and not stopped:
             raise RuntimeError(f"Request {request.request_id} parked without a stop.")
         return new_token_ids, stopped
+
+    def _take_valid(
+        self, request: Request, new_token_ids: list[int], is_stale: bool
+    ) -> tuple[list[int], bool]:
+        """An error in a grammar counts only if the request gets as far as that token.
+
+        The tokens before it are sent, since the front end may find a stop string there.
+        """
+        num_valid = self._num_valid_tokens[request.request_id]
+        valid = new_token_ids[: max(num_valid - request.num_output_tokens, 0)]
+        meets_error = len(valid) < len(new_token_ids)
+        valid, stopped = super()._update_request_with_output(request, valid, is_stale)
+        if meets_error and not stopped:
+            request.status = RequestStatus.FINISHED_ERROR
+        return valid, stopped or meets_error
 
 
 def _joined(
