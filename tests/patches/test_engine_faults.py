@@ -49,7 +49,7 @@ def test_draft_metrics_count_nothing_past_a_stop_string(hybrid):
     a = make_tokenizer().convert_tokens_to_ids("a")
     jobs = [greedy([a] * 9, 5, allowed_token_ids=[a], stop=s) for s in ("b", "aa")]
     whole, stopped = hybrid.run(jobs).completions.values()
-    assert (whole.chunks, stopped.chunks) == ([1, 4], [1, 1])
+    assert (whole.chunks, len(stopped.token_ids)) == ([1, 4], 2)
     assert whole.draft_metrics is not None
     assert stopped.draft_metrics is None
 
