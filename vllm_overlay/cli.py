@@ -93,10 +93,10 @@ def status(args: argparse.Namespace) -> int:
 def checkout(args: argparse.Namespace) -> int:
     """Build a git repository with the pinned vLLM and one commit per patch."""
     series = read_series(args.patches)
-    tree = build_checkout(args.dest, series, args.source)
-    print(
-        f"{args.dest}: vLLM {series.pin.tag} + {len(series.texts)} patches, tree {tree}"
-    )
+    only = series.names_in(args.groups) if args.groups else None
+    tree = build_checkout(args.dest, series, args.source, only)
+    count = len(only or series.texts)
+    print(f"{args.dest}: vLLM {series.pin.tag} + {count} patches, tree {tree}")
     if not borrow_wheel_files(args.dest, series.pin.version):
         print(
             f"To import it, `pip install vllm=={series.pin.version}` and run this "
@@ -188,6 +188,13 @@ def _make_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         "--from",
         dest="source",
         help="a vLLM git URL, clone or archive (default: the pinned sdist)",
+    )
+    parsers[checkout].add_argument(
+        "--group",
+        dest="groups",
+        action="append",
+        metavar="NAME",
+        help="take only this group of patches; may be repeated (default: all)",
     )
 
     _add_rebase_options(parsers[rebase])

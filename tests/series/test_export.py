@@ -108,7 +108,9 @@ def test_unlisted_files_and_comments_are_kept(export, refusal, mine, patches):
 )
 def test_a_comment_follows_its_patch(names, expected):
     text = "# top\n\n# on a\n1-a\n# on b\n2-b  # b too\n3-c\n# end"
-    assert relist(text, names.split()) == expected.replace("|", "\n") + "\n"
+    assert (
+        relist(text, dict.fromkeys(names.split())) == expected.replace("|", "\n") + "\n"
+    )
 
 
 @pytest.mark.parametrize(

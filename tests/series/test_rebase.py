@@ -113,6 +113,26 @@ def test_a_move_with_no_conflict(project, files, outcome):
     assert "a3 = 33\n" in "".join(read_files(project.checkout).values())
 
 
+def test_groups_move_with_their_patches_and_a_fix_takes_its_test_along(project):
+    for group, files in [
+        ("fixes", {"vllm/sub/c.py": "c = 2\n", "tests/test_c.py": "pass\n"}),
+        ("fixes", {"vllm/d.py": "d = 1\n", "tests/test_d.py": "pass\n"}),
+        ("seams", {"vllm/e.py": "e = 1\n"}),
+    ]:
+        message = f"Change it\n\nPatch-Group: {group}\nUpstream-Status: Pending"
+        commit(project.checkout, files, message)
+    assert cli("export", project.checkout, "--patches", project.patches) == 0
+    release = project.release({"vllm/sub/c.py": "c = 2\n"})
+    assert project.rebase(*release) == (0, ["clean"] * 3 + ["upstream"] + ["clean"] * 2)
+    project.assert_moved()
+    assert [x.name for x in project.checkout.glob("tests/test_[cd].py")] == [
+        "test_d.py"
+    ]
+    fixes, seams = (project.patches / "series").read_text().split("\n\n")[1:]
+    assert fixes == "# group: fixes\n0004-Change-it.patch"
+    assert seams == "# group: seams\n0005-Change-it.patch\n"
+
+
 @pytest.mark.parametrize("commits_it", [False, True])
 def test_a_conflict_is_mended_and_continued(project, commits_it):
     release = project.release(CONFLICTING)

@@ -6,6 +6,7 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 
 from vllm_overlay.errors import OverlayError
@@ -17,18 +18,26 @@ from vllm_overlay.series.target import State, Target, read_status
 BRANCH = "overlay"
 
 
-def build_checkout(destination: Path, series: Series, source: str | None) -> str:
-    """Make `destination`, or bring it up to date. Returns the hash of its tree."""
+def build_checkout(
+    destination: Path,
+    series: Series,
+    source: str | None,
+    only: Collection[str] | None = None,
+) -> str:
+    """Make `destination`, or bring it up to date. Returns the hash of its tree.
+
+    `only` names the patches to take, if not all.
+    """
     destination = destination.resolve()
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         _require_nothing_to_lose(destination, series.pin)
-        _switch_to_series(destination, series)
+        _switch_to_series(destination, series, only)
     else:
         destination.parent.mkdir(parents=True, exist_ok=True)
         # Built aside, so that a failure leaves no half of a checkout.
         with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
             repository = _commit_base(Path(scratch), series, source)
-            _switch_to_series(repository, series)
+            _switch_to_series(repository, series, only)
             repository.rename(destination)
     return git(destination, "rev-parse", "HEAD^{tree}").strip()
 
@@ -143,7 +152,9 @@ def _unpack(archive: Path, scratch: Path) -> Path:
     raise OverlayError(f"{archive} holds no vllm/ package.")
 
 
-def commit_series(repository: Path, series: Series) -> str:
+def commit_series(
+    repository: Path, series: Series, only: Collection[str] | None = None
+) -> str:
     """The last of one commit per patch. The work tree and branches are left alone."""
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
@@ -157,18 +168,29 @@ def commit_series(repository: Path, series: Series) -> str:
             git(scratch, "checkout-index", "--index", "--", *paths)
             base = Target(scratch, series.pin.version)
             series.applied_to({path: base.read(path) for path in series.changes})
-            for text in series.texts.values():
-                git(scratch, "am", "--quiet", "--keep-non-patch", stdin=text)
+            for name in series.texts if only is None else only:
+                _commit_patch(scratch, name, series.texts[name], only is not None)
             return git(scratch, "rev-parse", "HEAD").strip()
         finally:
             git(repository, "worktree", "remove", "--force", folder)
 
 
-def _switch_to_series(repository: Path, series: Series) -> None:
-    tip = commit_series(repository, series)
+def _commit_patch(repository: Path, name: str, text: str, is_partial: bool) -> None:
+    try:
+        git(repository, "am", "--quiet", "--keep-non-patch", stdin=text)
+    except OverlayError as error:
+        hint = " Add the groups that it builds on, with --group." * is_partial
+        raise OverlayError(f"{name} does not apply.{hint}\n{error}") from error
+
+
+def _switch_to_series(
+    repository: Path, series: Series, only: Collection[str] | None
+) -> None:
+    tip = commit_series(repository, series, only)
     log = "log", "--reverse", "--format=%h %s", f"^{BASE_REF}"
     before = git(repository, *log, "HEAD").splitlines()
-    kept = {line.partition(" ")[2] for line in git(repository, *log, tip).splitlines()}
+    all_in = commit_series(repository, series) if before and only is not None else tip
+    kept = {x.partition(" ")[2] for x in git(repository, *log, all_in).splitlines()}
     git(repository, "checkout", "--quiet", "--no-overwrite-ignore", "-B", BRANCH, tip)
     git(repository, "update-ref", SAVED_REF, tip)
     for line in before:  # A merge may have lost a patch, and this is its last copy.

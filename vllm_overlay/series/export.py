@@ -149,7 +149,7 @@ def write_series(directory: Path, series: Series) -> None:
     listed = require_room(directory, series)
     texts = series.texts | {
         MANIFEST_NAME: json.dumps(series.manifest(), indent=2) + "\n",
-        "series": relist(_read_listing(directory), list(series.texts)),
+        "series": relist(_read_listing(directory), series.groups()),
     }
     writes: list[Write] = [(directory / name, texts[name].encode()) for name in texts]
     dropped = [p for p in directory.glob("*.patch") if p.name in listed - texts.keys()]

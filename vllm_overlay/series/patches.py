@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from vllm_overlay.series.change import (
 # which files each one changes.
 MANIFEST_NAME = "manifest.json"
 VERSION = re.compile(r"\d[\w.!+]*")
+_GROUP_TRAILER = re.compile(r"^Patch-Group: *(\S+)", re.MULTILINE)
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -54,6 +56,25 @@ class Series:
             for change in changes:
                 files[path] = change.apply(files[path])
         return files
+
+    def groups(self) -> dict[str, str | None]:
+        """Each patch's group. It is in the message, so it goes where git takes that."""
+        groups = {}
+        for name, text in self.texts.items():
+            found = _GROUP_TRAILER.search(text.partition("\ndiff --git ")[0])
+            groups[name] = found[1] if found else None
+        return groups
+
+    def names_in(self, groups: Collection[str]) -> list[str]:
+        """The patches of `groups`, in the series' order."""
+        group_of = self.groups()
+        known = dict.fromkeys(filter(None, group_of.values()))
+        if unknown := [group for group in groups if group not in known]:
+            raise OverlayError(
+                f"The series has no group {unknown[0]!r}. Its groups are: "
+                f"{', '.join(known) or 'none'}."
+            )
+        return [name for name, group in group_of.items() if group in groups]
 
     def manifest(self) -> dict[str, list[str]]:
         paths: dict[str, list[str]] = {name: [] for name in self.texts}

@@ -147,6 +147,8 @@ class Rebase:
     def _commit(self, commit: str, outcome: str | None) -> None:
         """With whatever was staged or committed since the last patch."""
         self._git("reset", "--soft", self.head)
+        if outcome is None and self._leaves_only_tests(commit):
+            self._git("reset", "--quiet", "--hard")
         if not self._git("diff", "--cached", "--name-only"):
             outcome = {None: "upstream", "mended": "dropped"}.get(outcome, outcome)
         else:
@@ -157,6 +159,12 @@ class Rebase:
         self.rows.append(Row(self._subject(commit), outcome, self.conflicts))
         self.head, self.conflicts = self._git("rev-parse", "HEAD"), []
         self._note()
+
+    def _leaves_only_tests(self, commit: str) -> bool:
+        """Whether the new vLLM has all that `commit` does to the package."""
+        changed = self._git("show", "--format=", "--name-only", commit, "--", "vllm")
+        left = self._git("diff", "--cached", "--name-only", "--", ":!tests")
+        return bool(changed) and not left
 
     def _patch_id(self, commit: str) -> list[str]:
         """It covers the changed lines and their context, but not their numbers."""
