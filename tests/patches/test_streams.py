@@ -24,6 +24,8 @@ from tests.patches.front_end import FrontEnd
 from tests.support.clients import APIS, ask
 from tests.support.models import make_tokenizer
 
+pytestmark = pytest.mark.filterwarnings("ignore:max_tokens is deprecated")
+
 PARSED_APIS = ["chat", "responses", "messages", "generate-derender"]
 TAKE_AN_INTERVAL = [api for api in APIS if api not in ("responses", "messages")]
 THINKING = dict(thinking=True, enable_thinking=True, reasoning_effort="high")
