@@ -22,6 +22,7 @@ class Extension:
         return {
             "blocks": pool.num_gpu_blocks - 1 - pool.get_num_free_blocks(),
             "requests": len(scheduler.requests) + len(scheduler._needs),
+            "handovers": len(scheduler._handovers),
             "turns": len(scheduler._stock_reasons) + len(runner.launches._launches),
             "slots": runner.req_states.num_reqs,
             "matchers": sum(type(x) is Matcher for x in objects),
