@@ -22,7 +22,18 @@ os.environ.update(
 if HAS_GPU:
     os.environ["VLLM_BATCH_INVARIANT"] = "1"  # Otherwise two runs of stock differ.
 else:
-    os.environ.update(VLLM_OVERLAY_DEVICE="host", OMP_NUM_THREADS="1")
+    os.environ.update(
+        VLLM_OVERLAY_DEVICE="host",
+        OMP_NUM_THREADS="1",
+        VLLM_WORKER_MULTIPROC_METHOD="fork",  # So a server imports vLLM only once.
+    )
+
+# These start servers. They go first, so that none is left to run alone at the end.
+SLOW_FOLDERS = "null_gpu", "verify", "bench", "load", "release"
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
 
 
 def pytest_runtest_setup(item):
