@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 from vllm.plugins import EngineExtension
 
 from vllm_overlay.errors import OverlayError
-from vllm_overlay.graphs.sizes import apply_graph_defaults
+from vllm_overlay.graph_sizes import apply_graph_defaults
 from vllm_overlay.log import logger
+from vllm_overlay.reasons import Reason, reason_named
 from vllm_overlay.settings import MAX_STEPS, Settings
-from vllm_overlay.step.eligibility import (
+from vllm_overlay.support import (
     why_config_is_stock,
     why_config_keeps_vllms_graphs,
 )
@@ -24,7 +25,10 @@ if TYPE_CHECKING:
 
 
 class Overlay(EngineExtension):
-    """Each method imports what its own process needs, and no more."""
+    """The overlay, as vLLM's seams see it.
+
+    Each method imports what its own process needs, and no more.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -42,15 +46,13 @@ class Overlay(EngineExtension):
     ) -> type["GPUModelRunner"]:
         from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-        from vllm_overlay.graphs.runner import RaggedRunner
-        from vllm_overlay.step.runner import BurstRunner
-        from vllm_overlay.ubatch.runner import SplittingRunner
+        from vllm_overlay.worker.runner import OverlayRunner
 
         self._refuse_if_strict(why_config_is_stock(vllm_config))  # before weights load
         if why_config_keeps_vllms_graphs(vllm_config):
             splits = vllm_config.parallel_config.use_ubatching
-            return SplittingRunner if splits and default is GPUModelRunner else default
-        return RaggedRunner if why_config_is_stock(vllm_config) else BurstRunner
+            return OverlayRunner if splits and default is GPUModelRunner else default
+        return OverlayRunner
 
     def get_scheduler_factory(
         self,
@@ -58,16 +60,16 @@ class Overlay(EngineExtension):
         default: type["SchedulerInterface"],
         executor: "Executor",
     ) -> Callable[..., "SchedulerInterface"]:
-        from vllm_overlay.turn.counting import counting_variant
-        from vllm_overlay.turn.scheduler import BurstScheduler
-        from vllm_overlay.turn.workers import Workers
+        from vllm_overlay.scheduler.burst import BurstScheduler
+        from vllm_overlay.scheduler.counting import counting_variant
+        from vllm_overlay.scheduler.workers import Workers
 
-        reason, workers = why_config_is_stock(vllm_config), Workers(executor)
-        if reason is None:
-            capabilities = workers.capabilities()
-            reason = capabilities.why_none
+        if (reason := why_config_is_stock(vllm_config)) is None:
+            workers = Workers(executor)
+            if label := (capabilities := workers.capabilities()).why_none:
+                reason = reason_named(label)
         self._refuse_if_strict(reason)
-        self._status = reason or ""
+        self._status = str(reason or "")
         self.receive_status(
             vllm_config.parallel_config.data_parallel_index, self._status
         )
@@ -103,16 +105,16 @@ class Overlay(EngineExtension):
 
         return [functools.partial(OverlayStatLogger, self._why_off)]
 
-    def _refuse_if_strict(self, reason: str | None) -> None:
+    def _refuse_if_strict(self, reason: Reason | None) -> None:
         if reason and self._settings.strict:
             raise OverlayError(
-                f"vllm-overlay cannot burst ({reason}), and VLLM_OVERLAY=strict. Its "
-                "docs/support.md explains why. VLLM_OVERLAY=1 serves without bursts."
+                f"vllm-overlay cannot burst ({reason}), and VLLM_OVERLAY=strict. "
+                f"VLLM_OVERLAY=1 serves without bursts. The cause is {reason.explain()}"
             )
 
 
 def _log_without_bursts(
-    config: "VllmConfig", executor: "Executor", reason: str
+    config: "VllmConfig", executor: "Executor", reason: Reason
 ) -> None:
     num_tokens = 0
     if not why_config_keeps_vllms_graphs(config):
@@ -120,12 +122,14 @@ def _log_without_bursts(
     if num_tokens:
         logger.info(
             "vllm-overlay is on: graphed forward passes for up to %d tokens; off for "
-            "bursts (%s).",
+            "bursts: %s",
             num_tokens,
-            reason,
+            reason.explain(),
         )
     else:
-        logger.info("vllm-overlay is off, and vLLM's own path runs: %s.", reason)
+        logger.info(
+            "vllm-overlay is off, and vLLM's own path runs: %s", reason.explain()
+        )
 
 
 def _max_ragged_tokens(worker: Any) -> int:

@@ -23,17 +23,16 @@ PROMPT = random_prompt(random.Random(1), 5)
 
 
 def split_batches_as_if_large():
-    from vllm_overlay.draft import graph
-    from vllm_overlay.step import graphed
+    from vllm_overlay.worker.graphs import draft, sample
 
-    graph._RAGGED_ROWS = (3,)
-    graphed._MAX_HEAD_LOGITS = 4 * (K + 1)
+    draft._RAGGED_ROWS = (3,)
+    sample._MAX_HEAD_LOGITS = 4 * (K + 1)
 
 
 def process_logits_as_if_short_of_memory():
-    from vllm_overlay.step import graphed
+    from vllm_overlay.worker.graphs import sample
 
-    graphed._FP32_SHARE = 0
+    sample._FP32_SHARE = 0
 
 
 @pytest.fixture(scope="module")

@@ -113,7 +113,7 @@ def test_greedy_output_is_that_without_speculation(models, case, overlay, stock)
 
 def _count_draft_replays(llm, jobs):
     runner, replays = runner_of(llm), []
-    graphs = runner.graphed_step.drafter._graphs.values()
+    graphs = runner.turns.graphs.drafter._graphs.values()
     for graph in graphs:
         graph.replay = lambda g=graph: (replays.append(g), type(g).replay(g))
     runner.draft_context = None  # Nothing else may draft.

@@ -33,9 +33,9 @@ PAIRS = {"regex": "([0-4][a-e]){9}"}
 
 
 def shard_as_if_large():
-    from vllm_overlay.grammar import masks, matching
+    from vllm_overlay.worker.grammar import batch_matcher, masks
 
-    matching._MIN_SHARD, masks._SPARE_MASKS = 2, 8
+    batch_matcher._MIN_SHARD, masks._SPARE_MASKS = 2, 8
 
 
 @pytest.fixture(scope="module", params=["plain", "drafts"])
@@ -60,8 +60,13 @@ def answering(*jobs):
 def _held(llm):
     llm.llm_engine.step()  # The worker hears of finished requests a step late.
     runner, scheduler = runner_of(llm), core_of(llm).scheduler
-    guide = runner.guide
-    held = guide._matchers, guide._admitted, guide.readback, scheduler._handovers
+    grammars = runner.grammars
+    held = (
+        grammars._matchers,
+        grammars._admitted,
+        grammars.readback,
+        scheduler._handovers,
+    )
     return list(map(bool, held))
 
 
@@ -192,7 +197,7 @@ def test_an_error_past_a_requests_end_does_not_reach_it(overlay, oracle, prompt_
 
 
 def _break_the_first_matcher(llm, jobs, method):
-    matching = runner_of(llm).guide._matching
+    matching = runner_of(llm).grammars._batch_matcher
     works = getattr(matching, method)
 
     def breaking(matchers):
@@ -222,7 +227,7 @@ def _count_work(llm, jobs):
     from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
     runner = runner_of(llm)
-    matching, known = runner.guide._matching, runner.graphed_step.masks._known
+    matching, known = runner.grammars._batch_matcher, runner.turns.graphs.masks._known
     known.clear()
     with (
         patch.object(matching, "_accept", wraps=matching._accept) as ours,

@@ -45,7 +45,7 @@ def _hold_up(worker, rank, method):
         worker.waits.append(worker.rank != rank or worker.gate.wait(60))
         return works(*args, **kwargs)
 
-    worker.model_runner.guide._manager.backends.clear()
+    worker.model_runner.grammars._manager.backends.clear()
     worker.patch = patch.object(XgrammarBackend, method, held_up)
     worker.patch.start()
 
@@ -83,9 +83,9 @@ def test_no_step_waits_for_a_compile(overlay, oracle, rank, method):
 
 
 def _plant_error(worker, rank, method):
-    guide = worker.model_runner.guide
+    grammars = worker.model_runner.grammars
     is_compile = method == "_create_grammar"
-    owner = guide._manager if is_compile else guide._matching
+    owner = grammars._manager if is_compile else grammars._batch_matcher
     works = getattr(owner, method)
 
     def breaking(first, *args):
@@ -103,7 +103,7 @@ def _plant_error(worker, rank, method):
 
 def _leftovers(worker):
     worker.patch.stop()
-    return list(worker.model_runner.guide._matchers)
+    return list(worker.model_runner.grammars._matchers)
 
 
 def _run_with_an_error(llm, jobs, rank, method):

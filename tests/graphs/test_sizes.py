@@ -183,9 +183,11 @@ def test_the_users_settings_hold(models, stock, reason, compilation):
 
 
 def leave_memory_for_20_tokens():
-    from vllm_overlay.graphs import runner
+    from vllm_overlay.worker.graphs import forward
 
-    runner.bytes_per_token = lambda config: torch.accelerator.get_memory_info()[0] // 20
+    forward.bytes_per_token = lambda config: (
+        torch.accelerator.get_memory_info()[0] // 20
+    )
 
 
 def _resolve_again(llm):

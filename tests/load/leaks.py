@@ -4,8 +4,8 @@ import gc
 
 from psutil import Process
 
-from vllm_overlay.grammar.matcher import Matcher
-from vllm_overlay.turn.scheduler import BurstScheduler
+from vllm_overlay.scheduler.burst import BurstScheduler
+from vllm_overlay.worker.grammar.matcher import RequestMatcher
 
 
 class Extension:
@@ -21,11 +21,11 @@ class Extension:
         )
         return {
             "blocks": pool.num_gpu_blocks - 1 - pool.get_num_free_blocks(),
-            "requests": len(scheduler.requests) + len(scheduler._needs),
+            "requests": len(scheduler.requests) + len(scheduler._least_samplers),
             "handovers": len(scheduler._handovers),
-            "turns": len(scheduler._stock_reasons) + len(runner.launches._launches),
+            "turns": len(runner.launches._launches),
             "slots": runner.req_states.num_reqs,
-            "matchers": sum(type(x) is Matcher for x in objects),
+            "matchers": sum(type(x) is RequestMatcher for x in objects),
             "snapshots": len(drafts._snapshots) + len(drafts._draft_tokens_by_req),
         }
 

@@ -29,12 +29,12 @@ def as_with_micro_batches():
     """The drafter builds its own metadata, for fewer rows than the shape's."""
     from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
-    from vllm_overlay.draft import graph
+    from vllm_overlay.worker.graphs import draft
 
     DraftModelSpeculator.can_reuse_target_attn_metadata = property(
         lambda self: False, lambda self, value: None
     )
-    graph._RAGGED_ROWS = (4,)
+    draft._RAGGED_ROWS = (4,)
 
 
 def test_tokens_are_stocks_with_a_drafter_that_builds_its_own_metadata(models, stock):
@@ -52,8 +52,8 @@ def test_tokens_are_stocks_with_a_drafter_that_builds_its_own_metadata(models, s
 FOUND = {}
 
 
-def _workspace_address():
-    """Of cuBLAS, on the current stream: the one block that a product leaves behind."""
+def _cublas_workspaces():
+    """The addresses of those that the capture streams hold. Each takes 32 MiB."""
     blocks = (
         (block["address"], block["size"])
         for segment in torch.cuda.memory_snapshot()
@@ -64,29 +64,26 @@ def _workspace_address():
 
 
 def plant_a_stale_schedule_and_a_host_read():
-    from vllm_overlay.step import graphed, runner
+    from vllm_overlay.worker import runner
+    from vllm_overlay.worker.adapters.flash_attention import FlashAttention
+    from vllm_overlay.worker.graphs import sample
 
-    prepare, sample = graphed.GraphedStep._prepare, graphed.sample
-    capture_and_check = runner.capture_and_check
-
-    def unscheduled(step, batch):
-        with patch.object(step.runner.model_state, "prepare_attn"):
-            prepare(step, batch)
+    sound_sample, capture_and_check = sample.sample, runner.capture_and_check
 
     def reading(runner, slots, buffers, kind, *args):
         if kind.num_logprobs == 0:
             buffers.num_rows.item()
-        return sample(runner, slots, buffers, kind, *args)
+        return sound_sample(runner, slots, buffers, kind, *args)
 
-    def noting(step, check):
-        FOUND["workspaces"] = _workspace_address()
-        with patch("vllm_overlay.self_check.verdict.logger") as logger:
-            capabilities = capture_and_check(step, check)
+    def noting(turns, check):
+        FOUND["workspaces"] = _cublas_workspaces()
+        with patch("vllm_overlay.worker.self_check.verdict.logger") as logger:
+            capabilities = capture_and_check(turns, check)
         FOUND["errors"] = [str(c.kwargs["exc_info"]) for c in logger.error.mock_calls]
         return capabilities
 
-    graphed.GraphedStep._prepare, graphed.sample = unscheduled, reading
-    runner.capture_and_check = noting
+    FlashAttention.prepare = lambda adapter, inputs: None
+    sample.sample, runner.capture_and_check = reading, noting
 
 
 def _after_falling_back(llm):
@@ -94,7 +91,7 @@ def _after_falling_back(llm):
 
     gc.unfreeze()
     gc.collect()
-    return FOUND["errors"], FOUND["workspaces"], _workspace_address()
+    return FOUND["errors"], FOUND["workspaces"], _cublas_workspaces()
 
 
 def test_a_stale_schedule_is_caught_and_vllms_graphs_keep_their_memory(models, stock):

@@ -2,10 +2,10 @@
 
 from vllm.distributed.parallel_state import get_tp_group
 
-from vllm_overlay.step import graphed
-from vllm_overlay.step.kinds import Processing
+from vllm_overlay.plan import Processing
+from vllm_overlay.worker.graphs import sample
 
-_sample = graphed.sample
+_sample = sample.sample
 
 
 def _faulty(runner, slots, buffers, kind, *args):
@@ -18,7 +18,7 @@ def _faulty(runner, slots, buffers, kind, *args):
     return sampled._replace(token_ids=sampled.token_ids + is_wrong)
 
 
-graphed.sample = _faulty
+sample.sample = _faulty
 
 
 class Extension:

@@ -1,6 +1,5 @@
 """What the fast path is not known to handle runs on vLLM's own path, and is counted."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from tests.support.engine import (
 )
 from tests.support.grammars import guided
 from tests.support.mixes import greedy, random_mix
+from vllm_overlay.reasons import Reason, Scope, markdown_table
 
 ROOT = Path(__file__).parents[2]
 JOBS = [greedy([5, 6, 7] * 3, 12), greedy([9, 8], 20, arrives=1, logprobs=1)]
@@ -132,12 +132,7 @@ def test_switched_off_it_is_stock(stock):
 
 
 def test_the_docs_explain_every_reason():
-    source = (ROOT / "vllm_overlay/step/eligibility.py").read_text()
-    reasons = re.findall(r"^        (\w+)=", source, re.MULTILINE)
     docs = (ROOT / "docs/support.md").read_text()
-    assert len(reasons) > 20
-    assert [
-        r
-        for r in [*reasons, "batch_size", "self_check", "model_changed"]
-        if f"`{r}`" not in docs
-    ] == []
+    assert len(Reason) > 20
+    stale = [scope for scope in Scope if markdown_table(scope) not in docs]
+    assert stale == [], "Copy in the tables from `python -m vllm_overlay.reasons`."

@@ -8,8 +8,8 @@ COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from vllm_overlay.grammar import masks
-from vllm_overlay.step import begin, logit_rows, record, scale
+from vllm_overlay.worker.grammar import masks
+from vllm_overlay.worker.graphs import begin, logit_rows, record, scale
 
 WIDE = "step num_rows idx_mapping live_idx_mapping last_sampled_tokens positions"
 WIDE += " num_tokens token_rows last_tokens steps_left num_drafts draft_tokens indices"

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as hf
 
-from vllm_overlay.self_check.compare import (
+from vllm_overlay.worker.self_check.compare import (
     MAX_TOLERANCE,
     MismatchError,
     distances,

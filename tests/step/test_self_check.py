@@ -13,34 +13,34 @@ from vllm_overlay.errors import OverlayError
 
 def plant_stale_pointer():
     """Capture a tensor that later admissions do not write to."""
-    from vllm_overlay.step import sampling
+    from vllm_overlay.worker.graphs import sampler
 
-    apply_processors, copies = sampling._apply_processors, []
+    apply_processors, copies = sampler._apply_processors, []
 
     def stale(runner, slots, *args):
         if not copies:
             copies.append(slots.num_allowed_token_ids.new_zeros(runner.max_num_reqs))
         apply_processors(runner, slots._replace(num_allowed_token_ids=copies[0]), *args)
 
-    sampling._apply_processors = stale
+    sampler._apply_processors = stale
 
 
 def plant_host_read():
-    from vllm_overlay.step import graphed
+    from vllm_overlay.worker.graphs import prepare
 
-    begin_step = graphed.begin_step
+    begin_step = prepare.begin_step
 
     def reading(buffers, *args):
         buffers.num_rows.item()
         begin_step(buffers, *args)
 
-    graphed.begin_step = reading
+    prepare.begin_step = reading
 
 
 def plant_frozen_rejections():
     """The drafter's graph holds a copy of how many drafts each row had rejected."""
-    from vllm_overlay.draft import graph
-    from vllm_overlay.self_check import drafter
+    from vllm_overlay.worker.graphs import draft
+    from vllm_overlay.worker.self_check import drafter
 
     propose = drafter.propose
 
@@ -49,40 +49,40 @@ def plant_frozen_rejections():
         stale.num_rejected = buffers.zeros
         return propose(runner, batch, attention, stale, *args, **kwargs)
 
-    graph.propose = frozen
+    draft.propose = frozen
 
 
 def plant_frozen_length():
     """From a burst's second step on, attention misses the newest token."""
-    from vllm_overlay.step import graphed
+    from vllm_overlay.worker.graphs import prepare
 
-    begin_step = graphed.begin_step
+    begin_step = prepare.begin_step
 
     def frozen(buffers, slots, states, inputs, num_padded):
         begin_step(buffers, slots, states, inputs, num_padded)
         is_late = (buffers.step > 0) & (inputs.seq_lens > buffers.decode_len)
         inputs.seq_lens -= is_late.int()
 
-    graphed.begin_step = frozen
+    prepare.begin_step = frozen
 
 
 def plant_stale_block_table():
     """Attention does not follow a row into its next block."""
-    from vllm_overlay.step.graphed import GraphedStep
+    from vllm_overlay.worker.graphs.step import StepGraphs
 
-    gather = GraphedStep.gather_block_tables
+    gather = StepGraphs.gather_block_tables
 
     def first_blocks_only(step, staged):
         gather(step, staged)
         step.runner.block_tables.input_block_tables[0][:, 1:] = 0
 
-    GraphedStep.gather_block_tables = first_blocks_only
+    StepGraphs.gather_block_tables = first_blocks_only
 
 
 def plant_parked_write():
-    from vllm_overlay.step.graphed import GraphedStep
+    from vllm_overlay.worker.graphs.prepare import Preparer
 
-    prepare = GraphedStep._prepare
+    prepare = Preparer._prepare
 
     def writing(step, batch):
         prepare(step, batch)
@@ -93,46 +93,46 @@ def plant_parked_write():
             num_tokens_padded=batch.num_tokens,
         )
 
-    GraphedStep._prepare = writing
+    Preparer._prepare = writing
 
 
 def plant_garbage_drafts_after_prompts():
     """Only the drafter's ragged graphs are wrong."""
-    from vllm_overlay.draft import graph
+    from vllm_overlay.worker.graphs import draft
 
-    propose = graph.propose
+    propose = draft.propose
 
     def garbage(runner, batch, *args, **kwargs):
         drafts = propose(runner, batch, *args, **kwargs)
         is_decode = set(batch.num_scheduled_tokens) == {runner.decode_query_len}
         return drafts if is_decode else (drafts + 1) % runner.vocab_size
 
-    graph.propose = garbage
+    draft.propose = garbage
 
 
 def plant_garbage_drafts_in_bursts():
-    from vllm_overlay.draft import graph
+    from vllm_overlay.worker.graphs import draft
 
-    propose = graph.propose
+    propose = draft.propose
 
     def garbage(runner, batch, attention, buffers, *args, **kwargs):
         drafts = propose(runner, batch, attention, buffers, *args, **kwargs)
         return (drafts + buffers.step) % runner.vocab_size
 
-    graph.propose = garbage
+    draft.propose = garbage
 
 
 def plant_wrong_logits_for_prompts():
-    from vllm_overlay.step import graphed
+    from vllm_overlay.worker.graphs import sample
 
-    lay_out_logits = graphed.lay_out_logits
+    lay_out_logits = sample.lay_out_logits
 
     def by_row(buffers, slots, inputs, rows):
         layout = lay_out_logits(buffers, slots, inputs, rows)
         indices = torch.arange(len(layout.indices), device=layout.indices.device)
         return layout._replace(indices=indices)
 
-    graphed.lay_out_logits = by_row
+    sample.lay_out_logits = by_row
 
 
 def plant_wrong_ragged_graphs():

@@ -4,6 +4,7 @@ import random
 from unittest.mock import patch
 
 from tests.support.engine import core_of, run_jobs, runner_of
+from vllm_overlay.scheduler.planning import Pace
 
 
 def abort_at(llm, jobs, when):
@@ -31,7 +32,7 @@ def run_with_limits(llm, jobs, num_tokens, steps, seed=0):
     scheduler, rng = core_of(llm).scheduler, random.Random(seed)
     with (
         patch.object(scheduler, "max_num_scheduled_tokens", num_tokens),
-        patch.object(scheduler, "_choose_num_steps", lambda _: rng.choice(steps)),
+        patch.object(scheduler, "_pace", lambda: Pace(*[rng.choice(steps)] * 2)),
     ):
         return run_jobs(llm, jobs)
 

@@ -25,12 +25,12 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, ModelRunnerOu
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from vllm_overlay.step.buffers import BurstResults
-from vllm_overlay.step.kinds import Capabilities, all_kinds
-from vllm_overlay.step.output import AsyncTurnOutput, Opening
-from vllm_overlay.step.slots import MAX_PARKING_IDS
-from vllm_overlay.turn.messages import Turn, TurnOutput
-from vllm_overlay.turn.scheduler import BurstScheduler
+from vllm_overlay.plan import Capabilities, TurnOutput
+from vllm_overlay.scheduler.burst import BurstScheduler
+from vllm_overlay.worker.graphs.buffers import BurstResults
+from vllm_overlay.worker.graphs.sample import all_kinds
+from vllm_overlay.worker.graphs.slots import MAX_PARKING_IDS
+from vllm_overlay.worker.turn.output import AsyncTurnOutput, FirstStep
 
 BLOCK_SIZE, WINDOW, VOCAB_SIZE = 4, 6, 40
 _EVENT = SimpleNamespace(synchronize=lambda: None)
@@ -92,31 +92,25 @@ class Worker:
         self.compiling = {}  # ticket -> turns left
         self.fails_at = {}  # request id -> the output token that its grammar refuses
 
-    def execute_model(self, step, non_block):
-        self.step, self.opening = step, None
-        self._update_requests(step)
-        if not step.total_num_scheduled_tokens:
+    def execute_model(self, turn, non_block):
+        self.step = turn
+        self._update_requests(turn)
+        if not turn.plan.segments:
             return self._future(Ready(ModelRunnerOutput([])), is_last=True)
-        is_turn = isinstance(step, Turn)
-        if is_turn and step.opening is None:
-            return self._future(None)
-        if not is_turn or isinstance(step.opening, str):
-            output = self._step_as_vllm()
-        else:
-            rows = dict.fromkeys(step.num_scheduled_tokens, 1)
-            output = self._graphed(rows, step.opening, is_first=True)
-        early = step.early_part.num_scheduled_tokens if step.early_part else ()
-        self.opening = Opening(output, early)
-        self.seen["early parts"] += bool(early)
-        return self._future(output if early else None)
+        return self._future(None)
 
     def sample_tokens(self, grammar_output, non_block):
-        if (burst := getattr(self.step, "burst", None)) is None:
-            return self._future(self.opening.output, is_last=True)
-        self.seen["bursts"] += max(burst.num_steps) > 1
-        self.seen["splits"] += isinstance(self.step.opening, str)
-        rows = dict(zip(burst.req_ids, burst.num_steps))
-        output = self._graphed(rows, burst.sampling, opening=self.opening)
+        (first, *others), _, early = self.step.plan
+        self.first = self._graphed(first) if first.sampler else self._step_as_vllm()
+        if not others:
+            return self._future(self.first, is_last=True)
+        self.seen["early parts"] += bool(early)
+        return self._future(self.first) if early else self.finish_batch(non_block)
+
+    def finish_batch(self, non_block):
+        (_, burst), reason, early = self.step.plan
+        self.seen["splits"] += bool(reason)
+        output = self._graphed(burst, FirstStep(self.first, early))
         return self._future(output, is_last=True)
 
     def _future(self, output, is_last=False):
@@ -141,7 +135,7 @@ class Worker:
     def _update_requests(self, step):
         for req_id in step.finished_req_ids | (step.preempted_req_ids or set()):
             self.rows.pop(req_id, None)
-        for handover in step.extension_data or ():
+        for handover in step.handovers:
             self.compiling[handover.ticket] = self.rng.randrange(8)
         for new in step.scheduled_new_reqs:
             assert all(ticket.req_id != new.req_id for ticket in self.compiling)
@@ -211,8 +205,11 @@ class Worker:
             output.logprobs = LogprobsLists(ids, values, positions, starts)
         return Ready(output)
 
-    def _graphed(self, num_steps, sampling, is_first=False, opening=None):
-        width = 1 if sampling.num_logprobs < 0 else 4 + 2 * sampling.num_logprobs
+    def _graphed(self, segment, first_step=None):
+        num_steps = dict(zip(segment.req_ids, segment.num_steps))
+        is_first = not segment.is_burst
+        self.seen["bursts"] += max(segment.num_steps) > 1
+        width = 1 if segment.num_logprobs < 0 else 4 + 2 * segment.num_logprobs
         shape = len(num_steps), max(num_steps.values()), self.decode_len, width
         packed = np.full(shape, -1, np.int32)
         decode = self.decode_len, self.decode_len - 1
@@ -228,7 +225,7 @@ class Worker:
         num_drafts = np.array([n for _, n in queries])
         results = BurstResults(packed)
         return AsyncTurnOutput(
-            [*num_steps], num_drafts, results, None, _EVENT, 0, opening
+            [*num_steps], num_drafts, results, None, _EVENT, 0, first_step
         )
 
 

@@ -4,9 +4,14 @@ import pytest
 
 from tests.support.engine import Engine, assert_same, run_jobs
 from tests.support.mixes import greedy
+from vllm_overlay.average import Average
+from vllm_overlay.scheduler import pacing
+from vllm_overlay.scheduler.pacing import (
+    MARGIN,
+    MAX_TURN_SECONDS,
+    choose_num_steps,
+)
 from vllm_overlay.settings import MAX_STEPS
-from vllm_overlay.turn import pacing
-from vllm_overlay.turn.pacing import MARGIN, MAX_TURN_SECONDS, Average, choose_num_steps
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -4,7 +4,8 @@ import functools
 import random
 import sys
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -12,7 +13,7 @@ from vllm import EngineArgs, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.turn.scripted import BLOCK_SIZE, VOCAB_SIZE, Core, next_token
-from vllm_overlay.step.kinds import Capabilities, SamplerKind
+from vllm_overlay.plan import Capabilities, SamplerKind
 
 MAX_MODEL_LEN, EOS = 48, 0
 
@@ -150,7 +151,9 @@ def run_at_random(config, seed):
         assert (client.tokens, client.finish) == (tokens, finish)
         worker.seen[finish] += 1
     assert scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == num_blocks - 1
-    assert not any([scheduler.requests, scheduler._needs, scheduler._handovers])
+    assert not any(
+        [scheduler.requests, scheduler._least_samplers, scheduler._handovers]
+    )
     assert not worker.rows
     return worker.seen
 
@@ -194,3 +197,54 @@ def count_calls_in_a_turn(config, num_waiting):
 def test_a_turns_work_does_not_grow_with_the_queue(config_for):
     few, many = (count_calls_in_a_turn(config_for(None), n) for n in (5, 2000))
     assert many < 1.1 * few
+
+
+def test_the_docs_trace_real_turns(config_for):
+    core = Core(config_for(None), 60, random.Random(0))
+    core.capabilities = replace(core.capabilities, max_tokens=64)
+    scheduler, clients, rows = core.scheduler, {}, []
+    schedule, settle = scheduler.schedule, scheduler.update_from_output
+
+    def note(event):
+        request = scheduler.requests.get("A")
+        books = ["finished", "", ""]
+        if request and not request.is_finished():
+            (blocks,) = scheduler.kv_cache_manager.get_block_ids("A")
+            books = request.num_output_tokens, request.num_computed_tokens, len(blocks)
+        rows.append("| " + " | ".join(map(str, [event, *books])) + " |")
+
+    def noting_schedule(*args):
+        turn = schedule(*args)
+        if words := [
+            ("a burst of " if segment.is_burst else "a step of ")
+            + " and ".join(
+                f"{id_} x{n}" if segment.is_burst else id_
+                for id_, n in zip(segment.req_ids, segment.num_steps)
+            )
+            for segment in turn.plan.segments
+        ]:
+            note("Plan " + ", then ".join(words))
+        return turn
+
+    def noting_settle(*args):
+        outputs = settle(*args)
+        sent = [each for batch in outputs.values() for each in batch.outputs]
+        if words := [f"{len(o.new_token_ids)} of {o.request_id}" for o in sent]:
+            note("Settle " + " and ".join(words))
+        return outputs
+
+    scheduler.schedule, scheduler.update_from_output = noting_schedule, noting_settle
+    for now in range(12):
+        for req_id, arrives, prompt_len, max_tokens in [
+            ("A", 0, 6, 11),
+            ("B", 2, 5, 3),
+        ]:
+            if now == arrives:
+                params = SamplingParams(temperature=0, max_tokens=max_tokens)
+                clients[req_id] = Client([1] * prompt_len, params, now, None, None)
+                core.add(req_id, [1] * prompt_len, params)
+        step(core, clients)
+
+    table = "\n".join(rows)
+    assert [len(client.tokens) for client in clients.values()] == [11, 3]
+    assert table in (Path(__file__).parents[2] / "docs/turns.md").read_text(), table

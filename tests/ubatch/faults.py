@@ -35,21 +35,22 @@ def batch_of(num_reqs, num_tokens, **fields):
     return dataclasses.replace(dummy, **fields)
 
 
-def runner_with(**attributes):
-    from vllm_overlay.ubatch.runner import SplittingRunner
+def splitter_with(**attributes):
+    from vllm_overlay.worker.splitting import Splitter
 
-    runner = object.__new__(SplittingRunner)
-    vars(runner).update(
-        parallel_config=PURE_TP, decode_query_len=4, adaptive_verification=None
+    usual = dict(
+        parallel_config=PURE_TP,
+        dp_size=1,
+        decode_query_len=4,
+        adaptive_verification=None,
     )
-    vars(runner).update(attributes)
-    return runner
+    return Splitter(SimpleNamespace(**usual | attributes))
 
 
 def query_lens(batch, **attributes):
     if IS_PATCHED:
         shape = Shape(CUDAGraphMode.NONE, batch.num_tokens, None, num_ubatches=2)
-        slices = runner_with(**attributes)._plan_slices(batch, shape, None)
+        slices = splitter_with(**attributes).plan_slices(batch, shape, None)
     else:
         slices = ubatch_utils.create_ubatch_slices(batch, 2)
     return [sliced(batch, ubatch).num_scheduled_tokens.tolist() for ubatch in slices]
@@ -79,7 +80,7 @@ def a_split_decode_loses_its_graph():
     scheduled = SimpleNamespace(
         num_scheduled_tokens=dict.fromkeys(range(32), 1), total_num_scheduled_tokens=32
     )
-    allowed = not IS_PATCHED or runner_with(
+    allowed = not IS_PATCHED or splitter_with(
         cudagraph_manager=graphs, decode_query_len=1
     ).may_split(scheduled, None, 1, 1)
     options = dict(

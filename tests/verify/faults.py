@@ -1,6 +1,6 @@
 """Worker extensions that plant a fault which the start-up self-check cannot see."""
 
-from vllm_overlay.step import graphed
+from vllm_overlay.worker.graphs import sample
 
 _LATE = 600  # The self-check's sequences are far shorter.
 
@@ -9,14 +9,14 @@ class OffByOne:
     """Late in a sequence, a burst's steps sample with the next position's noise."""
 
     def __new__(cls, *args, **kwargs):
-        lay_out_logits = graphed.lay_out_logits
+        lay_out_logits = sample.lay_out_logits
 
         def shifted(buffers, *args):
             layout = lay_out_logits(buffers, *args)
             is_wrong = (buffers.step > 0) & (layout.positions > _LATE)
             return layout._replace(positions=layout.positions + is_wrong)
 
-        graphed.lay_out_logits = shifted
+        sample.lay_out_logits = shifted
         return super().__new__(cls)
 
 

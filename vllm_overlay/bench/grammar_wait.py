@@ -30,9 +30,10 @@ def measure_grammar_wait(
     from vllm.v1.structured_output import StructuredOutputManager
     from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
 
-    from vllm_overlay.grammar.guide import Guide
-    from vllm_overlay.grammar.handover import hand_over
-    from vllm_overlay.grammar.masks import MaskTable
+    from vllm_overlay.plan import Plan, Turn
+    from vllm_overlay.scheduler.handovers import hand_over
+    from vllm_overlay.worker.grammar.grammars import Grammars
+    from vllm_overlay.worker.grammar.masks import MaskTable
 
     config = EngineArgs(model, max_num_seqs=len(bodies)).create_engine_config()
     vocab_size, device = config.model_config.get_vocab_size(), torch.device("cpu")
@@ -48,17 +49,17 @@ def measure_grammar_wait(
     )  # So the kernel, which is device work, is empty.
 
     states: Any = SimpleNamespace(req_id_to_index=rows, draft_tokens=no_logits)
-    guide, table = Guide(config, states), MaskTable(config, device)
+    grammars, table = Grammars(config, states), MaskTable(config, device)
     admission = SchedulerOutput.make_empty()
     twins = _requests(bodies, manager, timeout).values()  # with matchers of their own
-    admission.extension_data = [hand_over(r, in_process=True) for r in twins]
+    handovers = [hand_over(request, in_process=True) for request in twins]
     admission.scheduled_new_reqs = [
         NewRequestData.from_request(request, (), list(request.all_token_ids))
         for request in requests.values()
     ]
-    guide.update_requests(admission)
-    guided = guide.select(req_ids)
-    assert guided is not None
+    grammars.update_requests(Turn.of(admission, Plan(), handovers))
+    grammar_rows = grammars.select(req_ids)
+    assert grammar_rows is not None
 
     rng, seconds = np.random.default_rng(0), []
     sampled: list[list[int]] = []
@@ -69,13 +70,13 @@ def measure_grammar_wait(
         bitmask = manager.grammar_output(requests, req_ids, {}).grammar_bitmask
         worker.apply_grammar_bitmask(no_logits, batch, req_ids, bitmask)
         middle = time.perf_counter()
-        table.set(guide.make_masks(guided), rows)
+        table.set(grammars.make_masks(grammar_rows), rows)
         seconds.append((middle - start, time.perf_counter() - middle))
 
         allowed = np.unpackbits(bitmask.view(np.uint8), axis=1, bitorder="little")
         sampled = [[int(rng.choice(np.flatnonzero(row)))] for row in allowed]
-        guide.read_back(guided, torch.tensor(sampled))
-    guide.shutdown()
+        grammars.read_back(grammar_rows, torch.tensor(sampled))
+    grammars.shutdown()
     manager.clear_backend()
     stock, overlay = zip(*seconds[1:])  # The first includes admitting them.
     return {"stock": list(stock), "overlay": list(overlay)}

@@ -42,7 +42,7 @@ class HostPlatform(Platform):
     def get_cudagraph_capture_defaults(self, vllm_config: "VllmConfig") -> Any:
         from vllm.config.compilation import CUDAGraphCaptureDefaults
 
-        from vllm_overlay.graphs.sizes import work_per_token
+        from vllm_overlay.graph_sizes import work_per_token
 
         # Emulated graphs share no memory, and are slow to capture.
         num_layers = vllm_config.model_config.get_total_num_hidden_layers()

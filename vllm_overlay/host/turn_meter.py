@@ -11,6 +11,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 
 from vllm_overlay.host import meter
 from vllm_overlay.host.meter import METER
+from vllm_overlay.plan import Turn
 
 
 @dataclass
@@ -40,9 +41,9 @@ class TurnMeter:
         self._includes_engine = includes_engine  # One rank shares the engine's process.
         self._turns: list[_DecodeTurn] = []
         self._current: _DecodeTurn | None = None
-        self._turn_start = 0.0
+        self._turn_start, self._is_turn = 0.0, False
         self._mixed_steps: list[_Account] = []  # those that admitted requests
-        self._due: list[_Account] = []  # for the turn's next calls of the worker
+        self._due: list[_Account] = []  # for the turn's next calls or jobs
         self._open: list[_Account] = []  # The last of these is being charged.
         self._launches, self._waits = METER.launches, METER.waits  # already charged
 
@@ -50,14 +51,12 @@ class TurnMeter:
         # Let the engine's output thread finish. Beside the emulator, which drops the
         # GIL at every operation, it would spend its time on failed wake-ups.
         time.sleep(0.02)
-        self._due = []
+        plan = output.plan if isinstance(output, Turn) else None
+        self._is_turn, self._due = plan is not None, []
         if output.scheduled_new_reqs:
             self._mixed_steps.append(_Account())
-            # The overlay launches such a step in one call, and its burst in the next.
-            is_whole = (
-                hasattr(output, "burst") and not output.has_structured_output_requests
-            )
-            self._due = self._mixed_steps[-1:] * (1 if is_whole else 2)
+            # vLLM launches its own step in two parts, around the scheduler's masks.
+            self._due = self._mixed_steps[-1:] * (1 if plan and not plan.reason else 2)
         previous, self._current, now = self._current, None, _host_seconds()
         rows = len(output.num_scheduled_tokens)
         num_drafts = sum(map(len, output.scheduled_spec_decode_tokens.values()))
@@ -68,26 +67,28 @@ class TurnMeter:
             return
         if previous and self._includes_engine:
             previous.cpu_seconds = now - self._turn_start
-        # Only the overlay's turns have these, and this must import on stock.
-        burst = getattr(output, "burst", None)
-        tokens = getattr(output, "num_tokens_to_settle", output.num_scheduled_tokens)
+        later = plan.later_steps().values() if plan else ()
+        num_tokens = output.total_num_scheduled_tokens
         self._current = _DecodeTurn(
             rows=rows,
-            steps=max(burst.num_steps) if burst else 1,
-            tokens=sum(tokens.values()),
+            steps=1 + max(later, default=0),
+            tokens=num_tokens + sum(later) * num_tokens // rows,
         )
         self._turns.append(self._current)
         self._turn_start = now
 
     def launching(self) -> contextlib.AbstractContextManager[None]:
-        """Goes around each call of the worker."""
-        return self._charging(
-            self._due.pop() if self._due else self._current or _Account()
-        )
+        """Goes around each call of the worker. A turn is charged job by job."""
+        if self._is_turn:
+            return contextlib.nullcontext()
+        return self._charging(self._next_account())
+
+    def _next_account(self) -> _Account:
+        return self._due.pop() if self._due else self._current or _Account()
 
     def follow(self, job: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
-        """Charge a job to the call that made it, even if it runs in a later turn."""
-        account = self._open[-1]
+        """Charge a job to the turn that made it, even if it runs in a later one."""
+        account = self._next_account()
 
         def charged() -> Generator[Any, None, Any]:
             while True:

@@ -1,1 +1,0 @@
-"""Speculative decoding: the drafter in one graph, and verifying its drafts."""

@@ -1,1 +1,0 @@
-"""Which FULL graphs of the forward pass vLLM captures."""

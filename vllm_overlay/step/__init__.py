@@ -1,1 +1,0 @@
-"""The worker's side: the graphed decode step, and what may use it."""

@@ -1,0 +1,165 @@
+"""Decides which configurations and requests take the fast path.
+
+Each function answers with a reason for vLLM's own path. What shows only once the model
+is loaded is decided in `worker/eligibility.py`.
+"""
+
+from typing import TYPE_CHECKING
+
+import msgspec
+from vllm import envs
+from vllm.sampling_params import SamplingParams
+
+from vllm_overlay.plan import NO_LOGPROBS, Processing, SamplerKind
+from vllm_overlay.reasons import Reason, first_unmet
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.request import Request
+
+SamplerOrReason = SamplerKind | Reason
+
+_DRAFTERS = ("ngram", "ngram_gpu", "draft_model", "eagle", "eagle3", "mtp")
+_WORKERS = (
+    "auto",
+    "vllm.v1.worker.gpu_worker.Worker",
+    "vllm_overlay.host.worker.HostWorker",
+)
+
+# Any other sampling parameter must be at its default.
+_KNOWN_PARAMETERS = {
+    # Served by the sampling graphs
+    *("temperature", "seed", "top_k", "top_p", "min_p", "logprobs"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("logit_bias", "allowed_token_ids", "min_tokens", "_all_stop_token_ids"),
+    *("bad_words", "_bad_words_token_ids", "structured_outputs"),
+    # Stops
+    *("max_tokens", "ignore_eos", "_eos_token_id", "repetition_detection"),
+    *("stop_token_ids", "_stop_token_ids_set"),
+    # Over by the end of the prompt
+    *("prompt_logprobs", "prompt_logprob_token_ids", "prompt_logprob_start"),
+    "skip_reading_prefix_cache",
+    # The front end's business
+    *("n", "stop", "include_stop_str_in_output", "output_text_buffer_length"),
+    *("detokenize", "skip_special_tokens", "spaces_between_special_tokens"),
+    *("output_kind", "stream_interval", "flat_logprobs", "_detokenize_logprobs"),
+    "skip_clone",
+    # Read only by features that `why_config_is_stock` rules out
+    *("extra_args", "watermarking", "_watermarking_skipped"),
+    "routed_experts_prompt_start",
+}
+_OTHER_PARAMETERS = [
+    (field.name, field.default)
+    for field in msgspec.structs.fields(SamplingParams)
+    if field.name not in _KNOWN_PARAMETERS
+]
+
+
+def why_config_keeps_vllms_graphs(config: "VllmConfig") -> Reason | None:
+    """This is also asked while the config is built, before its graph settings are."""
+    from vllm.platforms import current_platform
+
+    model, parallel = config.model_config, config.parallel_config
+    speculation = config.speculative_config
+    return first_unmet(
+        platform=current_platform.is_cuda()
+        or current_platform.get_device_name() == "host",
+        not_generative=model.runner_type == "generate"
+        and not (model.is_diffusion or config.is_mm_encoder_only),
+        model_type=config.engram_config is None,
+        speculation=speculation is None or speculation.method in _DRAFTERS,
+        adaptive_verification=not (
+            speculation and speculation.enable_adaptive_verification
+        ),
+        lora=config.lora_config is None,
+        connector=config.kv_transfer_config is None
+        and config.ec_transfer_config is None,
+        pipeline_parallel=parallel.pipeline_parallel_size == 1,
+        data_parallel=parallel.data_parallel_size == 1 or not model.is_moe,
+        context_parallel=parallel.decode_context_parallel_size == 1
+        and parallel.prefill_context_parallel_size == 1,
+        micro_batching=not parallel.use_ubatching
+        or parallel.dbo_schedule == "all-reduce-overlap",
+        eplb=not parallel.enable_eplb,
+        custom_worker=parallel.worker_cls in _WORKERS,
+        weight_prefetch=config.offload_config.prefetch.offload_group_size == 0,
+    )
+
+
+def why_config_is_stock(config: "VllmConfig") -> Reason | None:
+    model, parallel = config.model_config, config.parallel_config
+    observability, speculation = config.observability_config, config.speculative_config
+    return why_config_keeps_vllms_graphs(config) or first_unmet(
+        speculation=speculation is None
+        or not (
+            speculation.enforce_eager
+            or speculation.parallel_drafting
+            or speculation.fly_window_size
+            or speculation.prefill_context_kv_only
+            or config.num_scheduled_spec_tokens != config.num_speculative_tokens
+        ),
+        dynamic_drafts=not (
+            speculation and speculation.uses_dynamic_speculative_decoding()
+        ),
+        # Under an external launcher each rank schedules, by a clock of its own.
+        executor=parallel.distributed_executor_backend in ("uni", "mp")
+        and not parallel.enable_fault_tolerance,
+        custom_scheduler=config.scheduler_config.scheduler_cls is None,
+        sync_scheduling=config.max_concurrent_batches > 1,
+        no_full_graphs=config.compilation_config.cudagraph_mode.has_full_cudagraphs(),
+        rust_frontend=envs.VLLM_USE_RUST_FRONTEND is False,
+        per_step_output=not (
+            config.aux_output_config.enabled
+            or model.return_sampling_mask
+            or envs.VLLM_COMPUTE_NANS_IN_LOGITS
+            or observability.cudagraph_metrics
+            or observability.enable_mfu_metrics
+            or observability.enable_logging_iteration_details
+        ),
+    )
+
+
+def can_hand_over(request: "Request") -> bool:
+    """Whether the workers can match its grammar, and so fill its masks in a burst."""
+    structured = request.structured_output_request
+    return (
+        structured is not None
+        and structured.backend == "xgrammar"
+        and not request.resumable  # Its grammar can change.
+    )
+
+
+def least_sampler(request: "Request") -> SamplerOrReason:
+    """The cheapest kind of sampling that serves a request, or why none does."""
+    params = request.sampling_params
+    assert params is not None
+    if reason := first_unmet(
+        structured_output=not request.use_structured_output or can_hand_over(request),
+        multimodal=not request.mm_features and request.prompt_embeds is None,
+        streaming_input=not request.resumable,
+        sampling_parameter=all(
+            getattr(params, name) == default for name, default in _OTHER_PARAMETERS
+        ),
+        many_logprobs=params.logprobs != -1,
+    ):
+        return reason
+    if (
+        params.min_p
+        or params.presence_penalty
+        or params.frequency_penalty
+        or params.repetition_penalty != 1
+        or params.logit_bias
+        or params.allowed_token_ids
+        or params.bad_words_token_ids
+        or params.min_tokens
+    ):
+        processing = Processing.ALL
+    elif params.top_k > 0 or params.top_p != 1:
+        processing = Processing.TOP_K_TOP_P
+    elif params.temperature not in (0, 1):
+        processing = Processing.TEMPERATURE
+    else:
+        processing = Processing.NONE
+    return SamplerKind(
+        processing, NO_LOGPROBS if params.logprobs is None else params.logprobs
+    )

@@ -1,1 +1,0 @@
-"""The scheduler's side: planning a turn, and settling it one turn later."""

@@ -1,0 +1,41 @@
+"""One adapter for each attention backend and kind of model state that can burst.
+
+To support another, write its adapter and list it here.
+"""
+
+from typing import NamedTuple
+
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from vllm_overlay.reasons import Reason
+from vllm_overlay.worker.adapters.base import Adapter, AttentionAdapter, StateAdapter
+from vllm_overlay.worker.adapters.default_state import DefaultState
+from vllm_overlay.worker.adapters.flash_attention import FlashAttention
+from vllm_overlay.worker.adapters.triton_attention import TritonAttention
+
+_STATES: tuple[type[StateAdapter], ...] = (DefaultState,)
+_BACKENDS: tuple[type[AttentionAdapter], ...] = (FlashAttention, TritonAttention)
+
+
+class Adapters(NamedTuple):
+    """Those that together cover one runner's model."""
+
+    attention: list[AttentionAdapter]
+    state: StateAdapter
+
+    def in_order(self) -> list[Adapter]:
+        return [*self.attention, self.state]
+
+
+def find_adapters(runner: GPUModelRunner) -> Adapters | Reason:
+    state = next((cls(runner) for cls in _STATES if cls.serves(runner)), None)
+    if state is None:
+        return Reason.MODEL_TYPE
+    groups = [group for each in runner.attn_groups for group in each]
+    if not all(any(cls.serves(group) for cls in _BACKENDS) for group in groups):
+        return Reason.ATTENTION_BACKEND
+    if not state.serves_kv_cache():
+        return Reason.KV_CACHE_TYPE
+    return Adapters(
+        [cls(runner) for cls in _BACKENDS if any(map(cls.serves, groups))], state
+    )

@@ -1,0 +1,45 @@
+"""The reasons for vLLM's own path that show only once the model is loaded."""
+
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
+from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
+from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
+from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import (
+    StandaloneARSpeculator,
+)
+
+from vllm_overlay.reasons import Reason, first_unmet
+from vllm_overlay.worker.adapters import Adapters, find_adapters
+
+# The same methods name subclasses of these for some models.
+_SPECULATORS = (
+    NgramGPUSpeculator,
+    StandaloneARSpeculator,
+    EagleSpeculator,
+    MTPSpeculator,
+)
+
+
+def _adapters_for_graphs(runner: GPUModelRunner) -> Adapters | Reason:
+    adapters, speculator = find_adapters(runner), runner.speculator
+    is_known = speculator is None or type(speculator) in _SPECULATORS
+    return adapters if is_known or adapters is Reason.MODEL_TYPE else Reason.SPECULATION
+
+
+def allows_ragged_graphs(runner: GPUModelRunner) -> bool:
+    adapters = _adapters_for_graphs(runner)
+    return isinstance(adapters, Adapters) and adapters.state.allows_ragged_graphs()
+
+
+def adapters_for_bursts(runner: GPUModelRunner) -> Adapters | Reason:
+    sampler, speculator = runner.sampler, runner.speculator
+    if isinstance(adapters := _adapters_for_graphs(runner), Reason):
+        return adapters
+    reason = first_unmet(
+        # vLLM's own processors are logit bias, penalties and bad words.
+        custom_sampler=type(sampler) is Sampler and len(sampler.logits_processors) == 3,
+        sharded_sampling=runner.batch_sharder is None,
+        speculation=not (speculator and speculator.supports_mm_inputs),
+    )
+    return reason or adapters

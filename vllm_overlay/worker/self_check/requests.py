@@ -1,0 +1,132 @@
+"""Made-up requests, on KV blocks that no real request holds yet."""
+
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from vllm.sampling_params import SamplingParams
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.request import Request
+from vllm.v1.worker.extensible_kv_cache import (
+    ensure_kv_cache_blocks,
+    num_committable_kv_blocks,
+)
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from vllm_overlay.worker.self_check.compare import MismatchError
+
+_LAYERS_READ = 4  # of each KV cache group, and its last
+_FP8_TYPES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
+
+class Outline(NamedTuple):
+    prompt_len: int
+    num_cached: int  # These count as computed, and their KV is zero.
+    max_len: int  # with every token whose KV may be written
+    params: SamplingParams
+
+
+@dataclass(frozen=True)
+class MadeUpRequest:
+    req_id: str
+    prompt: list[int]
+    outline: Outline
+    blocks: tuple[range, ...]  # by KV cache group
+
+    def arrive_in(self, output: SchedulerOutput) -> None:
+        """Add it to a step, with all that is left of its prompt."""
+        request = Request(self.req_id, self.prompt, self.outline.params, None)
+        request.num_computed_tokens = self.outline.num_cached
+        block_ids = tuple(map(list, self.blocks))
+        output.scheduled_new_reqs.append(
+            NewRequestData.from_request(request, block_ids, self.prompt)
+        )
+        num_tokens = len(self.prompt) - self.outline.num_cached
+        output.num_scheduled_tokens[self.req_id] = num_tokens
+
+
+def make_requests(
+    runner: GPUModelRunner, outlines: Sequence[Outline]
+) -> list[MadeUpRequest]:
+    """As many of them as the KV cache has room for."""
+    rng, requests, next_block = random.Random(0), [], 1
+    ordinary_ids = range(min(16, runner.vocab_size - 1), min(runner.vocab_size, 4096))
+    for index, outline in enumerate(outlines):
+        blocks, end = [], next_block
+        for block_size in runner.block_tables.block_sizes:
+            blocks.append(range(end, end := end + cdiv(outline.max_len, block_size)))
+        if end > num_committable_kv_blocks(runner):
+            break
+        prompt, next_block = rng.choices(ordinary_ids, k=outline.prompt_len), end
+        requests.append(
+            MadeUpRequest(f"_overlay_check_{index}", prompt, outline, tuple(blocks))
+        )
+    if not requests:
+        raise MismatchError(f"it needs {end} KV cache blocks")
+    ensure_kv_cache_blocks(runner, next_block)
+    return requests
+
+
+@contextlib.contextmanager
+def on_clean_blocks(
+    runner: GPUModelRunner, requests: Sequence[MadeUpRequest]
+) -> Iterator[None]:
+    """Afterwards the requests are finished, and their blocks zero again."""
+
+    def clean() -> None:
+        for group, names in enumerate(_layer_names(runner)):
+            first, last = (requests[i].blocks[group] for i in (0, -1))
+            for name in names:
+                _pages(runner, group, name, range(first.start, last.stop)).zero_()
+
+    clean()
+    try:
+        yield
+    finally:
+        finish(runner, [request.req_id for request in requests])
+        clean()
+
+
+def finish(runner: GPUModelRunner, req_ids: Sequence[str]) -> None:
+    output = SchedulerOutput.make_empty()
+    output.finished_req_ids = set(req_ids)
+    runner.execute_model_state = None
+    runner.execute_model(output)
+
+
+def read_kv(runner: GPUModelRunner, request: MadeUpRequest) -> dict[str, torch.Tensor]:
+    """A few layers' KV, the drafter's last among them, as [num_slots, width]."""
+    found = {}
+    for group, names in enumerate(_layer_names(runner)):
+        for name in [*names[:: cdiv(len(names), _LAYERS_READ)], names[-1]]:
+            pages = _pages(runner, group, name, request.blocks[group])
+            found[name] = pages.transpose(1, 2).flatten(0, 1).flatten(1).cpu()
+    return found
+
+
+def number_type(runner: GPUModelRunner, kv: torch.Tensor) -> torch.dtype | None:
+    """None for a format that packs scales among its values."""
+    if kv.element_size() == 1:
+        return _FP8_TYPES.get(runner.cache_config.cache_dtype)
+    return kv.dtype if kv.is_floating_point() else None
+
+
+def _layer_names(runner: GPUModelRunner) -> list[list[str]]:
+    return [group.layer_names for group in runner.kv_cache_config.kv_cache_groups]
+
+
+def _pages(
+    runner: GPUModelRunner, group: int, name: str, blocks: range
+) -> torch.Tensor:  # [num_pages, num_heads, page_size, width]
+    cache = runner.kv_caches_by_layer[name]
+    # A kernel may see each block as several smaller pages.
+    pages_per_block = runner.block_tables.block_sizes[group] // cache.shape[2]
+    return cache[blocks.start * pages_per_block : blocks.stop * pages_per_block]

@@ -1,0 +1,1 @@
+"""Runs the turns that the scheduler plans. `run.py` shows a whole one."""
