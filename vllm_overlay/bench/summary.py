@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pygal
 from rich import box
 from rich.table import Table
 
@@ -127,6 +126,8 @@ def print_summary(suite: dict[str, Any]) -> None:
 
 
 def draw_chart(suite: dict[str, Any], path: Path) -> None:
+    import pygal  # Only now, so that a machine without it still gets its figures.
+
     def launches(row: Row, server: str) -> float:
         counts = row.by_server[server]["counts"]
         return counts["launches"] / max(counts["steps"], 1)

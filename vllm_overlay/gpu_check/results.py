@@ -37,13 +37,13 @@ class Results:
 def sum_up(suite: dict[str, Any], names: Sequence[str], folder: Path) -> bool:
     """Prints all figures, then the verdicts of these deployments. True if all pass."""
     print_summary(suite)
-    draw_chart(suite, folder / "suite.svg")
     passed = True
     for name in names:
         results = suite["deployments"][name]
         for check, verdict in results.get("checks", {}).items():
             print(f"{name} on {results['device']}, {check}: {verdict}")
             passed &= verdict in (PASSED, MEASURED)
+    draw_chart(suite, folder / "suite.svg")
     return passed
 
 
