@@ -67,6 +67,13 @@ def test_an_off_by_one_in_the_burst_fails_and_names_a_request(verify):
 
 
 @pytest.mark.release
+def test_flags_that_turn_the_fast_path_off_fail(verify):
+    status, output, _ = verify("--only-pass=2", "--no-async-scheduling")
+    assert status == 1
+    assert "sync_scheduling" in output
+
+
+@pytest.mark.release
 @pytest.mark.usefixtures("forked_servers")
 def test_a_garbage_drafter_fails_although_its_tokens_are_right(
     models, tmp_path, capsys

@@ -14,6 +14,8 @@ from vllm_overlay.verify.verdict import Subject, say_what_stock_refuses
 
 # Too small for all the requests at once, with the longest context that still fits.
 _SMALL_CACHE = ["--num-gpu-blocks-override=24", "--max-model-len=-1"]
+_PASSES = {None: ["exact", "scored"], 1: ["exact"], 2: ["scored"]}
+_NO_BURSTS = "vllm-overlay cannot burst"  # Under `strict`, that stops the server.
 
 
 def run_verify(
@@ -22,10 +24,20 @@ def run_verify(
     check_flags(flags)
     device, flags = device_name(), [*SHARED_GPU * side_by_side, *flags]
     results: dict[str, bool | None] = {}  # None: skipped
-    if only_pass != 2:
-        results["exact"] = _exact_pass(launcher, flags, side_by_side, not only_pass)
-    if only_pass != 1 and False not in results.values():
-        results["scored"] = _scored_pass(launcher, flags, side_by_side)
+    for name in _PASSES[only_pass]:
+        try:
+            results[name] = (
+                _exact_pass(launcher, flags, side_by_side, not only_pass)
+                if name == "exact"
+                else _scored_pass(launcher, flags, side_by_side)
+            )
+        except ServerError as error:
+            if _NO_BURSTS not in str(error):
+                raise
+            print(f"  No step would take the fast path, so {error}")
+            results[name] = False
+        if results[name] is False:
+            break
     passed = False not in results.values()
     ran = [name for name, result in results.items() if result is not None]
     print(
