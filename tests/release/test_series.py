@@ -1,5 +1,6 @@
 """The real series, on real releases."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -8,24 +9,27 @@ from pathlib import Path
 
 import pytest
 
-from tests.series.conftest import cli, read_files
+from tests.series.conftest import cli, git, read_files
+from vllm_overlay.series.checkout import commit_series
 from vllm_overlay.series.importing import find_import_failures, overlay_modules
 from vllm_overlay.series.patches import bundled_directory, read_series
 
 SERIES = read_series(bundled_directory())
-# Each commit is imported in a fork. The parent holds the libraries that vLLM needs, so
-# that the forks after the first import only vLLM itself.
+GROUPS = SERIES.groups()
+# Each argument is two commits. The second is imported in a fork, with the files that it
+# has changed since the first. The parent holds the libraries that vLLM needs, so that
+# the forks after the first import only vLLM itself.
 IMPORT_EACH = """
 import contextlib, gc, importlib, os, subprocess, sys
 import torch, transformers.modeling_utils
 gc.disable()
 def git(*arguments):
     return subprocess.check_output(["git", *arguments], text=True).split()
-for commit in git("rev-list", "--reverse", "overlay-base..HEAD"):
+for before, commit in map(str.split, sys.argv[1:]):
     git("checkout", "--quiet", commit)
     assert "vllm" not in sys.modules
     if not os.fork():
-        changed = git("show", "--name-only", "--format=", commit, "--", "vllm/*.py")
+        changed = git("diff", "--name-only", before, commit, "--", "vllm/*.py")
         for path in "vllm/v1/engine/core.py", *changed:
             name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
             assert importlib.import_module(name).__file__.startswith(os.getcwd())
@@ -48,18 +52,42 @@ def test_every_patched_file_has_upstream_tests():
     assert {f"vllm/{name}" for name in listed} == SERIES.changes.keys()
 
 
+def test_each_group_is_in_one_piece_and_the_docs_list_its_patches():
+    page = (Path(__file__).parents[2] / "docs/patches.md").read_text()
+    documented = [
+        (number, section.partition("`")[0])
+        for section in page.split("\n### `")[1:]
+        for number in re.findall(r"^\| (\d{4}) ", section, re.MULTILINE)
+    ]
+    assert documented == [(name[:4], group) for name, group in GROUPS.items()]
+    runs = [group for group, _ in itertools.groupby(GROUPS.values())]
+    assert runs == [*dict.fromkeys(runs)]
+    assert runs[0] == "fixes"
+
+
+@pytest.mark.parametrize("name", SERIES.texts)
+def test_a_patch_says_when_it_can_go_and_a_fix_adds_a_test(name):
+    text = SERIES.texts[name]
+    assert re.search(r"^Upstream-Status: .*\bwhen\s", text, re.MULTILINE)
+    if GROUPS[name] == "fixes":
+        assert "\n--- /dev/null\n+++ b/tests/" in text
+
+
 @pytest.mark.release
-def test_vllm_imports_after_every_prefix_and_the_overlay_after_the_last(
-    tmp_path, monkeypatch
-):
-    assert cli("checkout", tmp_path / "vllm") == 0
+def test_vllm_imports_with_a_group_alone_and_after_every_prefix(tmp_path, monkeypatch):
+    checkout = tmp_path / "vllm"
+    assert cli("checkout", checkout) == 0
+    alone = [
+        f"overlay-base {commit_series(checkout, SERIES, SERIES.names_in([group]))}"
+        for group in ("fixes", "snapshots", "microbatches")
+    ]
+    commits = git(checkout, "rev-list", "--reverse", "overlay-base..HEAD").split()
+    steps = alone + [f"{commit}~ {commit}" for commit in commits]
     monkeypatch.setenv("VLLM_OVERLAY", "0")
-    command = [sys.executable, "-c", IMPORT_EACH]
-    result = subprocess.run(
-        command, cwd=tmp_path / "vllm", capture_output=True, text=True
-    )
-    assert result.stdout.count("imported") == len(SERIES.texts), result.stderr
-    assert find_import_failures(tmp_path / "vllm", overlay_modules()) == []
+    command = [sys.executable, "-c", IMPORT_EACH, *steps]
+    result = subprocess.run(command, cwd=checkout, capture_output=True, text=True)
+    assert result.stdout.count("imported") == 3 + len(SERIES.texts), result.stderr
+    assert find_import_failures(checkout, overlay_modules()) == []
 
 
 @pytest.mark.release

@@ -1,4 +1,7 @@
-"""Runs vLLM's own tests with the patches, and fails if any passes only without them."""
+"""Runs vLLM's own tests with the patches, and fails if any passes only without them.
+
+The test that a fix adds must pass with the fixes, and fail on the base.
+"""
 
 import json
 import os
@@ -37,7 +40,9 @@ ENV = dict(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
     PYTHONPATH=str(Path(__file__).parent),
-) | ({} if HAS_GPU else dict(VLLM_OVERLAY_DEVICE="host", HF_HUB_OFFLINE="1"))
+)
+if not HAS_GPU:
+    ENV |= dict(VLLM_OVERLAY_DEVICE="host", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 # These run kernels or whole engines.
 NEED_A_GPU = {
     "distributed/test_custom_all_reduce.py",
@@ -49,13 +54,17 @@ NEED_A_GPU = {
 }
 
 
-def outcomes(checkout, tests):
+def outcomes(checkout, tests, in_parallel=False):
     """Each test's id, or that of a file that does not import, and whether it passed."""
+    if not tests:
+        return {}
     log = checkout / ".git" / "outcomes.jsonl"
     log.write_text("")
     flags = "-p outcome_log -q --tb=no -rN --disable-warnings"
     flags += " --continue-on-collection-errors"
-    flags += " --timeout=900" if HAS_GPU else " --timeout=90 -n2 --dist=loadfile"
+    flags += " --timeout=900" if HAS_GPU else " --timeout=90"
+    if in_parallel and not HAS_GPU:  # For a few tests, a worker's start costs more.
+        flags += " -n2 --dist=loadfile"
     command = [sys.executable, "-m", "pytest", *flags.split()]
     env = os.environ | ENV | {"OUTCOME_LOG": str(log)}
     subprocess.run([*command, *tests], cwd=checkout, env=env, check=False)
@@ -82,18 +91,41 @@ def write_stubs(checkout):
     processor.save_pretrained(checkout / LLAVA)
 
 
+def tests_of_fixes(checkout):
+    """The files that the patches add to vLLM's tests."""
+    added = "diff", "--name-only", "--diff-filter=A", BASE_REF, "HEAD", "--", "tests"
+    return git(checkout, *added).split()
+
+
 def compare(checkout, tests):
-    """The base runs only what did not pass with the patches."""
-    patched = outcomes(checkout, tests)
-    suspects = [test for test, passed in patched.items() if not passed]
-    print(f"With the patches, {len(patched) - len(suspects)} of {len(patched)} pass.")
-    if len(suspects) == len(patched):
+    """Returns the faults. The base runs only what could show one."""
+    own_files = [name for name in tests_of_fixes(checkout) if name in tests]
+    patched = outcomes(checkout, tests, in_parallel=True)
+    own = [test for test in patched if test.partition("::")[0] in own_files]
+    suspects = [test for test in patched if not patched[test] and test not in own]
+    print(f"With the patches, {sum(patched.values())} of {len(patched)} pass.")
+    if not any(patched.values()):
         sys.exit("No test passed, so nothing was compared.")
-    git(checkout, "checkout", "--quiet", BASE_REF)
-    base = outcomes(checkout, suspects) if suspects else {}
+
+    last_fix = git(checkout, "log", "-1", "--format=%H", "--grep=^Patch-Group: fixes$")
+    git(checkout, "checkout", "--quiet", last_fix.strip())
+    fixed = outcomes(checkout, own_files)
+    git(checkout, "restore", "--source", BASE_REF, "vllm")
+    base = outcomes(checkout, suspects + own_files)
     if suspects and not base:
         sys.exit("The tests did not run on the base.")
-    return [test for test, passed in base.items() if passed]
+    print(f"{len(own)} are the fixes' own, from {len(own_files)} files.")
+
+    ran = {test.partition("::")[0] for test in own}
+    faults = {
+        "passes only without the patches": [x for x in suspects if base.get(x)],
+        "has no test": [name for name in own_files if name not in ran],
+        "fails with the whole series": [x for x in own if not patched[x]],
+        "fails with the fixes alone": [x for x in own if not fixed.get(x)],
+        # A file that does not import there shows no bug.
+        "does not run and fail on the base": [x for x in own if base.get(x, True)],
+    }
+    return [f"{test} {fault}" for fault, found in faults.items() for test in found]
 
 
 if __name__ == "__main__":
@@ -105,6 +137,6 @@ if __name__ == "__main__":
             sys.exit(status)
         if not HAS_GPU:
             write_stubs(checkout)
-        broken = compare(checkout, sys.argv[1:] or listed)
-    print(f"{len(broken)} pass only without the patches.", *broken, sep="\n")
-    sys.exit(bool(broken))
+        faults = compare(checkout, sys.argv[1:] or listed + tests_of_fixes(checkout))
+    print(f"{len(faults)} faults.", *faults, sep="\n")
+    sys.exit(bool(faults))
