@@ -18,7 +18,8 @@ from vllm_overlay.worker.graphs.slots import Columns
 # Each chunk reads the LM head anew. With this many logits, that takes less time than
 # the arithmetic does.
 _MAX_HEAD_LOGITS = 512
-_FP32_SHARE = 1 / 300  # of the memory that the weights leave, for processed logits
+# Processed logits get this share of the memory that the weights leave, up to a limit.
+_FP32_SHARE, _MAX_FP32_BYTES = 1 / 300, 128 << 20
 
 
 def all_kinds(max_logprobs: int, has_drafts: bool) -> list[SamplerKind]:
@@ -47,14 +48,11 @@ class BatchSampler:
         slots: Columns[torch.Tensor],
         masks: MaskTable,
     ) -> None:
-        self._runner, self._buffers, self._slots, self._masks = (
-            runner,
-            buffers,
-            slots,
-            masks,
-        )
+        self._runner, self._buffers = runner, buffers
+        self._slots, self._masks = slots, masks
         room = torch.accelerator.get_memory_info()[1] - runner.model_memory_usage
-        self._max_fp32_logits = int(room * _FP32_SHARE / (4 * runner.vocab_size))
+        num_bytes = min(room * _FP32_SHARE, _MAX_FP32_BYTES)
+        self._max_fp32_logits = int(num_bytes / (4 * runner.vocab_size))
 
     def sample(self, kind: SamplerKind, num_rows: int) -> None:
         """In chunks, because the graphs' memory comes out of the KV cache."""
