@@ -18,18 +18,24 @@ from vllm_overlay.settings import MAX_STEPS
 def test_the_fewest_steps_that_cover_the_host_within_the_cap(seed):
     rng = random.Random(seed)
     for _ in range(1000):
-        step, host = 10 ** rng.uniform(-4, -1), 10 ** rng.uniform(-4, -1.5)
+        step, host = 10 ** rng.uniform(-4, -1), 10 ** rng.uniform(-4, -1)
         steps = choose_num_steps(step, 0, host)
         assert 1 <= steps <= MAX_STEPS
         assert (steps - 1) * step < host * MARGIN
-        assert steps == 1 or steps * step <= MAX_TURN_SECONDS
-        is_capped = steps == MAX_STEPS or (steps + 1) * step > MAX_TURN_SECONDS
+        cap = max(MAX_TURN_SECONDS, host)
+        assert steps == 1 or steps * step <= cap
+        is_capped = steps == MAX_STEPS or (steps + 1) * step > cap
         assert steps * step >= host * MARGIN or is_capped
 
 
 def test_one_step_where_the_device_is_the_limit_or_not_yet_timed():
     assert choose_num_steps(0.0075, 0.001, 0.0005) == 1
     assert choose_num_steps(0, 0.01, 0.01) == 1
+
+
+def test_slow_steps_still_burst_where_the_host_is_slower():
+    assert choose_num_steps(0.0117, 0.010, 0.004) == 2
+    assert choose_num_steps(0.015, 0.040, 0.006) == 3
 
 
 def test_beside_a_request_on_vllms_path_only_idle_time_is_filled():
