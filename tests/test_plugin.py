@@ -98,6 +98,9 @@ def test_a_bad_value_stops_the_server_at_start_up():
         ("VLLM_OVERLAY_STEPS", "33", "1 to 32"),
         ("VLLM_OVERLAY_STEPS", "2.5", "1 to 32"),
         ("VLLM_OVERLAY_DEVICE", "cpu", "auto or host"),
+        ("VLLM_OVERLAY_METRICS", "9100", "HOST:PORT"),
+        ("VLLM_OVERLAY_METRICS", "localhost:99999", "HOST:PORT"),
+        ("VLLM_OVERLAY_METRICS", "http://localhost:9100", "HOST:PORT"),
     ],
 )
 def test_a_bad_value_lists_the_valid_ones(monkeypatch, name, value, valid):
@@ -110,8 +113,9 @@ def test_values_from_an_env_file_read_the_same(monkeypatch):
     monkeypatch.setenv("VLLM_OVERLAY", "Strict\r")
     monkeypatch.setenv("VLLM_OVERLAY_STEPS", " 4 ")
     monkeypatch.setenv("VLLM_OVERLAY_DEVICE", "")
+    monkeypatch.setenv("VLLM_OVERLAY_METRICS", "[::1]:9100\r")
     assert read_settings() == Settings(
-        enabled=True, strict=True, steps=4, on_host=False
+        enabled=True, strict=True, steps=4, on_host=False, metrics=("::1", 9100)
     )
 
 

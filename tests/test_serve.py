@@ -132,7 +132,7 @@ def test_completions_equal_stock_streaming_or_not(server, stock):
     assert (grown["tokens"], grown["graph"] > 0) == (2 * total, True)
 
 
-def test_parsers_get_one_token_at_a_time_from_bursts(server):
+def test_parsers_lose_no_token_of_a_burst(server):
     words = dict(logit_bias=dict.fromkeys(range(300, 320), 50))  # Each is two letters.
     messages = [{"role": "user", "content": "hi"}]
     before = counts(server)
@@ -148,7 +148,9 @@ def test_parsers_get_one_token_at_a_time_from_bursts(server):
         (len(c["token_ids"]), len(c["delta"]["content"]), len(c["logprobs"]["content"]))
         for c in choices
     }
-    assert (len(choices), sizes) == (SAMPLING["max_tokens"], {(1, 2, 1)})
+    assert sum(len(c["token_ids"]) for c in choices) == SAMPLING["max_tokens"]
+    assert sizes == {(n, 2 * n, n) for n, _, _ in sizes}
+    assert max(sizes)[0] >= 4
 
     responses = events(
         server, "/v1/responses", input="hi", max_output_tokens=22, temperature=0

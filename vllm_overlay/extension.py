@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from vllm import envs
 from vllm.plugins import EngineExtension
 
 from vllm_overlay.errors import OverlayError
@@ -62,6 +63,7 @@ class Overlay(EngineExtension):
     ) -> Callable[..., "SchedulerInterface"]:
         from vllm_overlay.scheduler.burst import BurstScheduler
         from vllm_overlay.scheduler.counting import counting_variant
+        from vllm_overlay.scheduler.reporting import EngineReporter
         from vllm_overlay.scheduler.workers import Workers
 
         if (reason := why_config_is_stock(vllm_config)) is None:
@@ -73,9 +75,13 @@ class Overlay(EngineExtension):
         self.receive_status(
             vllm_config.parallel_config.data_parallel_index, self._status
         )
+        report = None
+        if envs.VLLM_USE_RUST_FRONTEND:
+            address = self._settings.metrics
+            report = EngineReporter(vllm_config, self._status, address).record
         if reason is not None:
             _log_without_bursts(vllm_config, executor, reason)
-            return counting_variant(default, reason)
+            return counting_variant(default, reason, report)
 
         steps, tokens = self._settings.steps, capabilities.max_tokens
         logger.info(
@@ -86,7 +92,9 @@ class Overlay(EngineExtension):
             f"{steps} steps" if steps else f"1 to {MAX_STEPS} steps",
             "".join(f"; off for {kind} (self_check)" for kind in capabilities.failed),
         )
-        return functools.partial(BurstScheduler, workers.capabilities, steps)
+        return functools.partial(
+            BurstScheduler, workers.capabilities, steps, report=report
+        )
 
     def get_max_steps_per_batch(self, vllm_config: "VllmConfig") -> int:
         if why_config_is_stock(vllm_config):

@@ -1,4 +1,4 @@
-"""Publishes the scheduler's counts on `/metrics`. Runs in the API server."""
+"""Publishes the scheduler's counts on `/metrics`. It runs in the Python API server."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -37,6 +37,10 @@ def register() -> None:
     BurstsGauge("", "").show(reason)
 
 
+# So that installing the overlay leaves VLLM_USE_RUST_FRONTEND=auto its choice.
+register.frontend_neutral = True  # type: ignore[attr-defined]
+
+
 def _turn_on(settings: Settings) -> tuple[str, str] | None:
     """If it cannot: the reason's label, and what to do about it."""
     from vllm import plugins

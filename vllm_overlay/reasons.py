@@ -215,11 +215,6 @@ class Reason(enum.StrEnum):
         Scope.SERVER,
         "Weights are offloaded with prefetching.",
     )
-    RUST_FRONTEND = (
-        "rust_frontend",
-        Scope.BURSTS,
-        "`VLLM_USE_RUST_FRONTEND`.",
-    )
     PER_STEP_OUTPUT = (
         "per_step_output",
         Scope.BURSTS,

@@ -1,13 +1,26 @@
 """The `VLLM_OVERLAY*` environment variables."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from vllm_overlay.errors import OverlayError
 
 MAX_STEPS = 32  # in one turn
-VARIABLES = ("VLLM_OVERLAY", "VLLM_OVERLAY_STEPS", "VLLM_OVERLAY_DEVICE")
+VARIABLES = (
+    "VLLM_OVERLAY",
+    "VLLM_OVERLAY_STEPS",
+    "VLLM_OVERLAY_DEVICE",
+    "VLLM_OVERLAY_METRICS",
+)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
 
 
 @dataclass(frozen=True)
@@ -16,6 +29,7 @@ class Settings:
     strict: bool
     steps: int | None  # None: chosen as it runs
     on_host: bool
+    metrics: Address | None  # where an engine under the Rust front end serves them
 
 
 def read_settings() -> Settings:
@@ -31,6 +45,19 @@ def read_settings() -> Settings:
         strict=mode == "strict",
         steps=None if steps == "auto" else int(steps),
         on_host=device == "host",
+        metrics=_address("VLLM_OVERLAY_METRICS"),
+    )
+
+
+def _address(name: str) -> Address | None:
+    if not (value := os.environ.get(name, "").strip()):
+        return None
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(f"//{value}")
+        if parts.netloc == value and parts.hostname and parts.port:
+            return Address(parts.hostname, parts.port)
+    raise OverlayError(
+        f"{name}={os.environ[name]!r} is not valid. Use HOST:PORT, as in 0.0.0.0:9100."
     )
 
 

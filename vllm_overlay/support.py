@@ -107,7 +107,6 @@ def why_config_is_stock(config: "VllmConfig") -> Reason | None:
         custom_scheduler=config.scheduler_config.scheduler_cls is None,
         sync_scheduling=config.max_concurrent_batches > 1,
         no_full_graphs=config.compilation_config.cudagraph_mode.has_full_cudagraphs(),
-        rust_frontend=envs.VLLM_USE_RUST_FRONTEND is False,
         per_step_output=not (
             config.aux_output_config.enabled
             or model.return_sampling_mask

@@ -10,6 +10,7 @@ import pytest
 
 from tests.conftest import HAS_GPU
 from tests.load.traffic import in_flight, mixed_cases, start
+from tests.support.rust import needs_rust
 from vllm_overlay.verify.compare import first_difference
 from vllm_overlay.verify.traffic import Reply, read_counts, send
 
@@ -31,21 +32,28 @@ def act(server, action):
         server.request(*((step, {}) if isinstance(step, str) else step))
 
 
+@pytest.fixture(
+    scope="module", params=["python", pytest.param("rust", marks=needs_rust)]
+)
+def front_end(request):
+    return {"VLLM_USE_RUST_FRONTEND": str(int(request.param == "rust"))}
+
+
 @pytest.fixture(scope="module")
-def stock(models):
-    with start(models("dense"), VLLM_OVERLAY="0") as server:
+def stock(models, front_end):
+    with start(models("dense"), VLLM_OVERLAY="0", **front_end) as server:
         yield server
 
 
 @pytest.fixture(scope="module", params=["plain", "drafts"])
-def overlay(models, request):
+def overlay(models, front_end, request):
     flags = ["--worker-extension-cls=tests.load.leaks.Extension"]
     flags += ["--enable-sleep-mode"] * HAS_GPU
     if has_drafts := request.param == "drafts":
         drafts = {"model": models("perturbed"), "num_speculative_tokens": 3}
         drafts["method"] = "draft_model"
         flags.append(f"--speculative-config={json.dumps(drafts)}")
-    with start(models("dense"), *flags) as server:
+    with start(models("dense"), *flags, **front_end) as server:
         yield server, has_drafts
 
 
@@ -55,6 +63,8 @@ def was_cut_short(reply, expected):
         return reply.startswith("HTTP 503")
     if all(choice.finish[0] != "abort" for choice in reply.choices):
         return False
+    if isinstance(expected, str):  # Under Rust, only the engine finds a bad grammar.
+        return not any(choice.token_ids for choice in reply.choices)
     for ours, theirs in zip(reply.choices, expected.choices):
         assert ours.token_ids == theirs.token_ids[: len(ours.token_ids)]
     return True

@@ -22,6 +22,32 @@ from tests.support.models import EOS, TEXT
 TASKS = ("generate",)
 
 
+def scripted_outputs(request, token_ids, bursts):
+    token_ids = [*token_ids, EOS][: request.sampling_params.max_tokens]
+    reason = FinishReason.STOP if token_ids[-1] == EOS else FinishReason.LENGTH
+    sizes, start = itertools.cycle(bursts), 0
+    while start < len(token_ids):
+        end = start + next(sizes)
+        burst = token_ids[start:end]
+        positions = np.arange(start, start + len(burst))
+        output = EngineCoreOutput(
+            request.request_id,
+            burst,
+            finish_reason=reason if end >= len(token_ids) else None,
+            new_sampling_mask=SamplingMaskLists(positions, np.arange(len(burst) + 1)),
+        )
+        logprobs = LogprobsLists(
+            np.array(burst)[:, None],
+            -1 - positions[:, None].astype(np.float32),
+            np.ones_like(positions),
+            [0],
+        )
+        if request.sampling_params.logprobs is None:
+            logprobs = None
+        yield EngineCoreOutputs(outputs=[output], packed_logprobs=logprobs)
+        start = end
+
+
 class ScriptedCore:
     """Answers every request with `token_ids` and then EOS.
 
@@ -39,31 +65,8 @@ class ScriptedCore:
         return TASKS
 
     async def add_request_async(self, request):
-        token_ids = [*self.token_ids, EOS][: request.sampling_params.max_tokens]
-        reason = FinishReason.STOP if token_ids[-1] == EOS else FinishReason.LENGTH
-        sizes, start = itertools.cycle(self.bursts), 0
-        while start < len(token_ids):
-            end = start + next(sizes)
-            burst = token_ids[start:end]
-            positions = np.arange(start, start + len(burst))
-            output = EngineCoreOutput(
-                request.request_id,
-                burst,
-                finish_reason=reason if end >= len(token_ids) else None,
-                new_sampling_mask=SamplingMaskLists(
-                    positions, np.arange(len(burst) + 1)
-                ),
-            )
-            logprobs = LogprobsLists(
-                np.array(burst)[:, None],
-                -1.0 - positions[:, None],
-                np.ones_like(positions),
-                [0, len(burst)],
-            )
-            self._outputs.put_nowait(
-                EngineCoreOutputs(outputs=[output], packed_logprobs=logprobs)
-            )
-            start = end
+        for outputs in scripted_outputs(request, self.token_ids, self.bursts):
+            self._outputs.put_nowait(outputs)
 
     async def get_output_async(self):
         self._count += 1
@@ -79,15 +82,18 @@ class ScriptedCore:
         pass
 
 
+def arguments_for(folder, tokenizer):
+    """`vllm serve`'s, for a model with no weights that is saved in `folder`."""
+    tokenizer.save_pretrained(folder)
+    config = TEXT | dict(vocab_size=len(tokenizer))
+    hf.Qwen3Config(**config, architectures=["Qwen3ForCausalLM"]).save_pretrained(folder)
+    flags = f"--model {folder} --served-model-name model --enable-scale-out"
+    return make_arg_parser(FlexibleArgumentParser()).parse_args(flags.split())
+
+
 class FrontEnd:
     def __init__(self, folder, tokenizer):
-        tokenizer.save_pretrained(folder)
-        config = TEXT | dict(vocab_size=len(tokenizer))
-        hf.Qwen3Config(**config, architectures=["Qwen3ForCausalLM"]).save_pretrained(
-            folder
-        )
-        flags = f"--model {folder} --served-model-name model --enable-scale-out"
-        self._args = make_arg_parser(FlexibleArgumentParser()).parse_args(flags.split())
+        self._args = arguments_for(folder, tokenizer)
         config = AsyncEngineArgs.from_cli_args(self._args).create_engine_config()
         self.tokenizer = tokenizer
         self.core = ScriptedCore()

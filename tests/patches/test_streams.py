@@ -189,6 +189,16 @@ def test_an_interval_loses_no_arguments(server, api, set_by):
         assert set(reply.chunks[1:-1]) == (set() if api == "derender" else {2})
 
 
+def test_a_parsed_burst_leaves_as_one_chat_event(server):
+    server.restart("hermes", "qwen3")
+    server.script("<think>1</think>23456789", bursts=[4])
+    reply = ask(server.post, "chat", True)
+    assert (reply.reasoning, reply.content) == ("1", "23456789")
+    assert (reply.chunks, reply.mixed_events) == ([4, 4, 4], 0)
+    one_each = ask(server.post, "chat", True, stream_interval=1)
+    assert (one_each, one_each.chunks) == (reply, [1] * 12)
+
+
 @pytest.mark.parametrize("api", ["completions", "chat", "generate-text"])
 def test_an_interval_of_1_sends_one_token_an_event(server, api):
     server.restart()

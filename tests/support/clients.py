@@ -32,6 +32,7 @@ class Reply:
     logprobs: list = field(default_factory=list)
     masks: list = field(default_factory=list)
     chunks: list = field(default_factory=list, compare=False)  # tokens in each
+    mixed_events: int = field(default=0, compare=False)
 
     def add_call(self, index, name, arguments):
         call = self.calls.setdefault(index, ["", ""])
@@ -41,6 +42,9 @@ class Reply:
     def add_choice(self, choice):
         """A whole choice, or a chunk of one, in any of the OpenAI-like shapes."""
         message = choice.get("message") or choice.get("delta") or {}
+        if "delta" in choice:  # Many clients read only the first that they find.
+            fields = [message.get(n) for n in ("reasoning", "content", "tool_calls")]
+            self.mixed_events += sum(map(bool, fields)) > 1
         self.reasoning += message.get("reasoning") or ""
         self.content += message.get("content") or choice.get("text") or ""
         for index, call in enumerate(message.get("tool_calls") or ()):

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.error import URLError
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -44,13 +45,17 @@ class Server:
     process: psutil.Process
     deadline: Deadline
     launched_at: float
+    engine_metrics: str | None  # the overlay's own URL, if the front end may be Rust
     startup_seconds: float = 0  # once it is ready
 
     def request(self, path: str, body: Any = None, seconds: float = 0) -> str:
         """GET, or POST if there is a body."""
+        return self._fetch(self.url + path, body, seconds)
+
+    def _fetch(self, url: str, body: Any = None, seconds: float = 0) -> str:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
+            url, data, {"Content-Type": "application/json"}
         )
         timeout = seconds or self.deadline.for_answer()
         with _direct.open(request, timeout=timeout) as response:
@@ -63,7 +68,11 @@ class Server:
 
     def samples(self) -> list[Sample]:
         """What /metrics holds."""
-        families = text_string_to_metric_families(self.request("/metrics"))
+        text = self.request("/metrics")
+        if self.engine_metrics:
+            with contextlib.suppress(URLError):  # Stock has none.
+                text += self._fetch(self.engine_metrics)
+        families = text_string_to_metric_families(text)
         return [sample for family in families for sample in family.samples]
 
     def cache_config(self) -> dict[str, str]:
@@ -93,20 +102,34 @@ class Launcher(NamedTuple):
     def launch(self, *setups: Setup) -> Iterator[list[Server]]:
         """Starts them side by side, and does not wait for them."""
         servers: list[Server] = []
-        try:
-            servers.extend(map(self._launch, setups))
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: stop(*(server.process for server in servers)))
+            for setup in setups:
+                ports = [stack.enter_context(_reserved_port()) for _ in range(2)]
+                servers.append(self._launch(setup, *ports))
             yield servers
-        finally:
-            stop(*(server.process for server in servers))
 
-    def _launch(self, setup: Setup) -> Server:
-        with socket.create_server((_HOST, 0)) as listener:
-            port = listener.getsockname()[1]
+    def _launch(self, setup: Setup, port: int, metrics_port: int) -> Server:
+        env, metrics = setup.env, None
+        if (os.environ | env).get("VLLM_USE_RUST_FRONTEND", "0") != "0":
+            env = env | {"VLLM_OVERLAY_METRICS": f"{_HOST}:{metrics_port}"}
+            metrics = f"http://{_HOST}:{metrics_port}/metrics"
         log, now = self.logs / f"{setup.name}.log", time.monotonic()
         progress(f"{setup.name}: starting, with its log in {log}")
         args = ["serve", self.model, *setup.flags, f"--host={_HOST}", f"--port={port}"]
-        process = run_module("vllm.entrypoints.cli.main", args, setup.env, log)
-        return Server(f"http://{_HOST}:{port}", log, process, self.deadline, now)
+        process = run_module("vllm.entrypoints.cli.main", args, env, log)
+        return Server(
+            f"http://{_HOST}:{port}", log, process, self.deadline, now, metrics
+        )
+
+
+@contextlib.contextmanager
+def _reserved_port() -> Iterator[int]:
+    """A server can still listen on it, but the kernel gives it to no one else."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((_HOST, 0))
+        yield holder.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -13,14 +13,17 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 
+Report = Callable[[SchedulerStats], None]  # It is given all stats that carry counts.
+
 
 class CountingScheduler(Scheduler):
     """vLLM's scheduler, whose stats also carry what `/metrics` shows of the overlay."""
 
     why_off = ""  # why no step runs in a burst, if none does
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, report: Report | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._report = report
         self._reset_counts()
 
     def _reset_counts(self) -> None:
@@ -51,6 +54,8 @@ class CountingScheduler(Scheduler):
                 "split_outcomes": dict(self._split_outcomes),
             }
             self._reset_counts()
+            if self._report is not None:
+                self._report(stats)
         return stats
 
 
@@ -73,7 +78,7 @@ class _StockAsyncScheduler(_StockScheduler, AsyncScheduler):
 
 
 def counting_variant(
-    scheduler_cls: type[SchedulerInterface], reason: str
+    scheduler_cls: type[SchedulerInterface], reason: str, report: Report | None
 ) -> Callable[..., SchedulerInterface]:
     """vLLM's scheduler, counting every step as stock. Any other class is left alone."""
     variants: dict[type, type] = {
@@ -81,5 +86,5 @@ def counting_variant(
         AsyncScheduler: _StockAsyncScheduler,
     }
     if scheduler_cls in variants:
-        return functools.partial(variants[scheduler_cls], reason)
+        return functools.partial(variants[scheduler_cls], reason, report=report)
     return scheduler_cls

@@ -1,6 +1,7 @@
 """Sends the cases to a server all at once, and collects what comes back."""
 
 import asyncio
+import re
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from vllm_overlay.bench.workloads import Body
 from vllm_overlay.verify.cases import Case
 
 NO_REPLY = "no reply"
+# What differs between two of the same error: xgrammar's time stamp, and a request's id
+_INCIDENTAL = re.compile(r"\[\d\d:\d\d:\d\d\] |cmpl-[0-9a-f-]+")
 
 
 class Choice(NamedTuple):
@@ -52,7 +55,8 @@ async def _send(session: aiohttp.ClientSession, case: Case) -> Reply | str | Non
     try:
         async with session.post("/v1/completions", json=body) as response:
             if not response.ok:
-                return f"HTTP {response.status}: {await response.text()}"
+                message = _INCIDENTAL.sub("", await response.text())
+                return f"HTTP {response.status}: {message}"
             if not case.aborts:
                 return _parse(case.body, await response.json())
             await response.content.readline()
