@@ -18,7 +18,7 @@ from vllm_overlay.worker.grammar.matcher import Phase, RequestMatcher
 Work = Callable[[list[RequestMatcher]], None]
 Token = tuple[RequestMatcher, int]
 
-_MIN_SHARD = 32  # Fewer rows take less time than waking a thread does.
+_MIN_SHARD = 32  # Fewer masks or tokens take less time than waking a thread does.
 _ALL_ALLOWED = -1
 
 
@@ -42,7 +42,7 @@ class BatchMatcher:
 
     def advance(self, matchers: list[RequestMatcher]) -> None:
         """Match each one's `new_ids`."""
-        self._run(matchers, self._advance_constrained, self._advance_reasoning)
+        self._run(matchers, 1, self._advance_constrained, self._advance_reasoning)
         for matcher in matchers:
             matcher.output_ids += matcher.new_ids
 
@@ -52,7 +52,9 @@ class BatchMatcher:
         matchers = [matcher for matcher in matchers if matcher.phase in masked]
         for index, matcher in enumerate(matchers):
             matcher.first_mask = index * self._decode_len
-        self._run(matchers, self._fill_constrained, self._fill_reasoning)
+        self._run(
+            matchers, self._decode_len, self._fill_constrained, self._fill_reasoning
+        )
         return GrammarOutput(
             [matcher.req_id for matcher in matchers],
             self._bitmask_np[: len(matchers) * self._decode_len],
@@ -61,11 +63,15 @@ class BatchMatcher:
         )
 
     def _run(
-        self, matchers: list[RequestMatcher], constrained: Work, reasoning: Work
+        self,
+        matchers: list[RequestMatcher],
+        work_per_row: int,
+        constrained: Work,
+        reasoning: Work,
     ) -> None:
         many = [matcher for matcher in matchers if matcher.phase is Phase.CONSTRAINED]
         rest = [matcher for matcher in matchers if matcher.phase is Phase.REASONING]
-        n = max(min(self._num_threads, len(many) // _MIN_SHARD), 1)
+        n = max(min(self._num_threads, len(many) * work_per_row // _MIN_SHARD), 1)
         guarded = functools.partial(_guarded, constrained)
         others = self._threads.map(guarded, [many[i::n] for i in range(1, n)])
         guarded(many[::n])
