@@ -1,10 +1,16 @@
 import contextlib
 import io
 import json
+import random
+import string
+from itertools import product
 
+import numpy as np
 import pytest
+import xgrammar as xgr
 
 from tests.conftest import HAS_GPU
+from tests.support.rust import needs_rust
 from vllm_overlay.bench.comparison import contenders
 from vllm_overlay.bench.flags import with_dotted_compilation_config, without_secrets
 from vllm_overlay.bench.gpu_probe import covered_length
@@ -82,9 +88,9 @@ def test_the_logs_and_the_share_of_graphed_steps_are_kept(benchmark):
 
 
 @pytest.mark.cuda
-def test_all_three_servers_make_the_same_number_of_tokens(models, tmp_path):
+def test_all_servers_make_the_same_number_of_tokens(models, tmp_path):
     servers = bench(models, tmp_path, "greedy:4")["servers"]
-    assert list(servers) == ["stock", "tuned", "overlay"]
+    assert list(servers) == [setup.name for setup in contenders(on_host=False)]
     for server in servers.values():
         row = server["workloads"]["greedy:4"]
         assert [run["tokens"] for run in row["runs"]] == [4 * 256] * 3
@@ -127,6 +133,41 @@ def test_agent_requests_share_only_their_prefix():
     assert len(set(prompts)) == len(prompts) == 24
     assert len({prompt[:1024] for prompt in prompts}) == 1
     assert first == Workload.parse("agent:2").requests(0)
+
+
+@needs_rust
+def test_tuned_stock_and_a_second_overlay_ask_for_rust(monkeypatch):
+    def asked():
+        setups = contenders(on_host=False)
+        return {s.name: s.env.get("VLLM_USE_RUST_FRONTEND") for s in setups}
+
+    monkeypatch.delenv("VLLM_USE_RUST_FRONTEND", raising=False)
+    python = dict.fromkeys(["stock", "tuned", "overlay"])
+    assert asked() == python | {"tuned": "auto", "overlay-rust": "auto"}
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "0")
+    assert asked() == python
+
+
+def test_each_image_request_has_an_image_of_its_own():
+    bodies = Workload.parse("image:2").requests(0)
+    urls = {body["messages"][0]["content"][0]["image_url"]["url"] for body in bodies}
+    assert len(urls) == len(bodies) == 6
+
+
+def test_random_tokens_get_through_every_field_of_a_json_record():
+    schema = Workload.parse("json:1").requests(0)[0]["structured_outputs"]["json"]
+    words = ["\0", *string.printable, *map("".join, product("abcdefgh", repeat=4))]
+    info = xgr.TokenizerInfo(words, stop_token_ids=[0])
+    matcher = xgr.GrammarMatcher(xgr.GrammarCompiler(info).compile_json_schema(schema))
+    rng, mask = random.Random(0), xgr.allocate_token_bitmask(1, len(words))
+    text = ""
+    for _ in range(160):
+        matcher.fill_next_token_bitmask(mask)
+        bits = np.unpackbits(mask.numpy().view(np.uint8), bitorder="little")
+        token = int(rng.choice(np.flatnonzero(bits)))
+        assert matcher.accept_token(token)
+        text += words[token]
+    assert '"active"' in text
 
 
 def test_each_json_request_takes_the_next_schema(tmp_path):
@@ -193,6 +234,7 @@ def test_a_token_is_not_saved():
         (["--workloads", "chat:3/grpc"], "completions-whole, chat"),
         (["--workloads", "chat:3@0"], "a rate must be over 0"),
         (["--workloads", "chat:3/generate@5"], "go over HTTP"),
+        (["--workloads", "image:3/generate"], "images need chat"),
         (["--only", "latency"], "needs --suite"),
         (["--repeats", "0"], "at least 1"),
         (["--workloads=chat:1", "--schemas=file"], "needs a json workload"),

@@ -75,7 +75,20 @@ def test_each_target_is_met_missed_or_not_measured(capsys):
     ]:
         assert line in output
     del suite["deployments"]["llama3-8b"]["servers"]["overlay"]
-    assert "mean, over stock at least 2.5 not measured" in summary(suite)
+    assert "suite: geometric mean, over stock at least 2.5 not" in summary(suite)
+    assert "hybrid: geometric mean, over stock at least 2.5 2.667 met" in summary(suite)
+
+
+def test_the_overlay_under_rust_has_a_mean_of_its_own(capsys):
+    suite, faster = made_up_suite(4), made_up_suite(2)
+    servers = suite["deployments"]["tools"]["servers"]
+    servers["overlay-rust"] = faster["deployments"]["tools"]["servers"]["overlay"]
+    print_summary(suite)
+    output = re.sub(" +", " ", capsys.readouterr().out)
+    assert "overlay-rust 500 6.00x 4.00x" in output
+    for role, figure in ("tools", "4.000 met"), ("suite", "not measured"):
+        target = f"{role}: geometric mean, with Rust over tuned stock at least 2"
+        assert f"{target} {figure}" in output
 
 
 def test_a_run_that_ended_early_shows_what_it_measured(capsys):
@@ -108,6 +121,7 @@ def test_the_chart_has_every_server_and_row(tmp_path):
         ("qwen3-0.6b", 0.6),
         ("qwen3-1.7b", 1.7),
         ("llama3-8b", 8),
+        ("qwen3.5-0.8b", 0.8),  # without its vision tower
         ("qwen3-30b-a3b", 30.5),
     ],
 )
@@ -116,7 +130,7 @@ def test_a_shape_has_its_models_size(tmp_path, monkeypatch, name, billions):
 
     monkeypatch.setenv("VLLM_OVERLAY_DEVICE", "auto")
     folder, _ = write_model(name, tmp_path)
-    config = hf.AutoConfig.from_pretrained(folder)
+    config = hf.AutoConfig.from_pretrained(folder).get_text_config()
     with torch.device("meta"):
         model = hf.AutoModelForCausalLM.from_config(config)
     assert round(model.num_parameters() / 1e9, 1) == billions

@@ -16,7 +16,7 @@ from vllm_overlay.errors import OverlayError
 from vllm_overlay.gpu_check.__main__ import main
 from vllm_overlay.gpu_check.beside import Command
 from vllm_overlay.gpu_check.part import share_of_gpu
-from vllm_overlay.gpu_check.parts import PARTS, TOTAL_MINUTES
+from vllm_overlay.gpu_check.parts import DEFAULT_PARTS, PARTS, TOTAL_MINUTES
 from vllm_overlay.gpu_check.results import Results
 
 ROOT = Path(__file__).parents[2]
@@ -31,7 +31,7 @@ def test_the_script_lists_the_parts():
 def test_the_parts_cover_the_suite_within_the_time():
     parts = [part for part in PARTS.values() if not part.times_start_up]
     assert sorted(name for p in parts for name in p.deployments) == sorted(DEPLOYMENTS)
-    assert sum(part.minutes for part in PARTS.values()) <= TOTAL_MINUTES
+    assert sum(PARTS[name].minutes for name in DEFAULT_PARTS) <= TOTAL_MINUTES
 
 
 @pytest.mark.parametrize("name", ["greedy:256", "chat:32", "agent:32", "json:256"])

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from http import HTTPStatus
@@ -20,7 +21,8 @@ from vllm_overlay.bench.flags import (
 from vllm_overlay.bench.logs import blaming
 from vllm_overlay.bench.measure import Meter
 from vllm_overlay.bench.offline import Offline, load
-from vllm_overlay.bench.server import Launcher, Server, Setup
+from vllm_overlay.bench.report import RUST_OVERLAY
+from vllm_overlay.bench.server import Launcher, Server, Setup, has_rust_front_end
 from vllm_overlay.bench.waiting import progress
 from vllm_overlay.bench.workloads import Workload
 from vllm_overlay.errors import OverlayError
@@ -29,6 +31,8 @@ from vllm_overlay.settings import read_settings
 FORMAT = 1  # of the saved results; see docs/benchmark.md
 _DECODE_GRAPHS = "--compilation-config.max_decode_cudagraph_capture_requests"
 _PROFILE_ROUNDS = 2  # Profiling is given the time of this many rounds.
+
+_RUST = "VLLM_USE_RUST_FRONTEND"
 
 Running = Mapping[str, Server | Offline]  # by name, with stock first
 
@@ -43,7 +47,8 @@ class Scale(NamedTuple):
 FULL_SCALE = Scale()
 
 
-def contenders(on_host: bool, max_rows: int = 256) -> list[Setup]:
+def contenders(on_host: bool, max_rows: int = 256, rust: str = "auto") -> list[Setup]:
+    """`rust` is how tuned stock asks for the Rust front end: "auto", or "1"."""
     flags = [
         f"--max-num-seqs={max_rows}",
         "--disable-uvicorn-access-log",
@@ -62,7 +67,14 @@ def contenders(on_host: bool, max_rows: int = 256) -> list[Setup]:
         "--compilation-config.max_prefill_cudagraph_capture_tokens=2048",
         f"{_DECODE_GRAPHS}={max_rows}",
     )
-    return [stock, tuned, overlay]
+    if _RUST in os.environ or not has_rust_front_end():
+        return [stock, tuned, overlay]
+    return [
+        stock,
+        tuned._replace(env=tuned.env | {_RUST: rust}),
+        overlay,
+        overlay._replace(name=RUST_OVERLAY, env=overlay.env | {_RUST: rust}),
+    ]
 
 
 def new_results(model: str, flags: Sequence[str]) -> dict[str, Any]:
@@ -88,6 +100,7 @@ class Comparison:
         repeats: int | None,
         save: Callable[[], object],
         scale: Scale = FULL_SCALE,
+        rust: str = "auto",
     ) -> None:
         """`save` is called after each measurement, so a later failure loses nothing."""
         if repeats is not None and repeats < 1:
@@ -98,13 +111,18 @@ class Comparison:
         self._launcher, self._save, self._scale = launcher, save, scale
         self.workloads, self.repeats = workloads, repeats or (1 if self.on_host else 3)
         max_rows = max(scale.min_rows, *(workload.num_rows for workload in workloads))
-        self.setups = [s.with_flags(*flags) for s in contenders(self.on_host, max_rows)]
+        setups = contenders(self.on_host, max_rows, rust)
+        self.setups = [setup.with_flags(*flags) for setup in setups]
         self.results = new_results(launcher.model, flags)
 
     def has_finished(self, name: str) -> bool:
         rows = self.results["servers"].get(name, {"workloads": {}})["workloads"]
         last = "counts" if self.on_host else "gpu_seconds_per_token"
-        return all(last in rows.get(str(w), ()) for w in self.workloads)
+        return all(last in rows.get(str(w), ()) for w in self._workloads_of(name))
+
+    def _workloads_of(self, name: str) -> list[Workload]:
+        """`LLM` has no front end to swap."""
+        return [w for w in self.workloads if not w.is_offline or name != RUST_OVERLAY]
 
     def run_alone(self, setup: Setup) -> None:
         """Starts one server with the GPU to itself, and measures it."""
@@ -116,7 +134,7 @@ class Comparison:
                     entry |= server.start_up_figures()
                     self._drop_refused_schemas(server)
                 self.measure({setup.name: server})
-        if any(workload.is_offline for workload in self.workloads):
+        if any(workload.is_offline for workload in self._workloads_of(setup.name)):
             with load(self._launcher, setup) as offline:
                 self.measure({setup.name: offline})
 

@@ -13,12 +13,16 @@ _SPECULATION = {
     "rejection_sample_method": "synthetic",
     "synthetic_acceptance_length": 2.5,
 }
+# The Rust front end takes a model for Qwen3-VL if its path has "qwen3" and "vl" in it.
+_TEXT_ONLY = ("--language-model-only",)
+_TOOLS = (*_TEXT_ONLY, "--enable-auto-tool-choice", "--tool-call-parser=hermes")
 
 
 class Deployment(NamedTuple):
     model: str
     rows: dict[str, str]  # workloads, by what they are held to
     has_drafts: bool = False
+    flags: tuple[str, ...] = _TEXT_ONLY
 
     def roles(self) -> dict[Workload, str]:
         rows = self.rows.items()
@@ -29,7 +33,7 @@ class Deployment(NamedTuple):
         from vllm_overlay.bench.models import write_model
 
         model, head = write_model(self.model, folder, cut_down)
-        flags = ["--load-format=peaked"]
+        flags = ["--load-format=peaked", *self.flags]
         if self.has_drafts:
             speculation = json.dumps(_SPECULATION | {"model": str(head)})
             flags.append(f"--speculative-config={speculation}")
@@ -47,7 +51,17 @@ DEPLOYMENTS = {
     "llama3-8b-eagle3": Deployment("llama3-8b", {"guard": "greedy:8"}, True),
     # The first deployment again, so that it starts with a warm compile cache.
     "latency": Deployment("qwen3-0.6b", {"latency": "chat:32@70%,agent:32@70%"}),
+    "tools": Deployment(
+        "qwen3-0.6b", {"tools": "greedy:64/chat,greedy:256/chat"}, flags=_TOOLS
+    ),
+    "qwen3.5-0.8b": Deployment(
+        "qwen3.5-0.8b", {"hybrid": "greedy:64,greedy:256,chat:32,agent:32"}, flags=()
+    ),
+    # Likewise warm.
+    "images": Deployment("qwen3.5-0.8b", {"images": "image:32"}, flags=()),
 }
+# The rows of each of these roles have a geometric mean of their own.
+MEAN_ROLES = "suite", "tools", "hybrid", "images"
 # These run only when named.
 EXTRAS = {
     "features": Deployment(
@@ -63,6 +77,7 @@ EXTRAS = {
     "streams": Deployment("qwen3-0.6b", {"other": "greedy:100,greedy:1024"}),
     "moe": Deployment("qwen3-30b-a3b", {"other": "agent:32"}),
 }
-NUM_SUITE_ROWS = sum(
-    [*deployment.roles().values()].count("suite") for deployment in DEPLOYMENTS.values()
-)
+
+
+def count_rows(role: str) -> int:
+    return sum([*each.roles().values()].count(role) for each in DEPLOYMENTS.values())

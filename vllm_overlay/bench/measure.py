@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_overlay.bench.client import Client
 from vllm_overlay.bench.offline import Offline
-from vllm_overlay.bench.server import Server
+from vllm_overlay.bench.server import Server, rust_front_ends
 from vllm_overlay.bench.workloads import SHAPES, Workload, arrival_times
 
 Row = dict[str, Any]  # as it is saved
@@ -94,7 +94,8 @@ class Meter:
         return dataclasses.asdict(sample) | {"front_end_seconds": spent}
 
     def _front_end_seconds(self) -> float:
-        return sum(self.vllm.process.cpu_times()[:2])
+        processes = self.vllm.process, *rust_front_ends(self.vllm.process)
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
 
     def _read_steps(self) -> Counter[str]:
         """The overlay's steps: "graph", or why not. `LLM` keeps no metrics."""

@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+RUST_OVERLAY = "overlay-rust"  # the one server that a comparison may lack
 _CLIENT_LIMIT = 0.8  # Past this share of a core, the client may be what was measured.
 CONSOLE = Console(markup=False, highlight=False, emoji=False, width=170)
 
@@ -43,17 +44,20 @@ def print_report(results: dict[str, Any]) -> None:
         if blocks := server.get("kv_blocks"):
             seconds = server["startup_seconds"]
             CONSOLE.print(
-                f"{name} started in {seconds:.1f} s, with {blocks:,} KV blocks."
+                f"{name} started in {seconds:.1f} s, with {blocks:,} KV blocks"
+                + " and the Rust front end" * (server.get("front_end") == "Rust")
+                + "."
             )
 
 
 def rows_by_workload(servers: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each server's row, for the workloads that all of them have run."""
-    return {
-        workload: {name: each["workloads"][workload] for name, each in servers.items()}
-        for workload in servers["stock"]["workloads"]
-        if all(workload in each["workloads"] for each in servers.values())
-    }
+    """Each server's row, for the workloads that all the needed ones have run."""
+    rows: dict[str, dict[str, Any]] = {}
+    for name, server in servers.items():
+        for workload, row in server["workloads"].items():
+            rows.setdefault(workload, {})[name] = row
+    needed = servers.keys() - {RUST_OVERLAY}
+    return {workload: each for workload, each in rows.items() if each.keys() >= needed}
 
 
 def graphed_share(row: dict[str, Any]) -> float | None:
@@ -107,15 +111,15 @@ def _gpu_table(servers: dict[str, Any]) -> tuple[Table, list[str]]:
                 name,
                 f"{rate:,.0f}",
                 "" if name == "stock" else _ratio(rates[name], rates["stock"]),
-                _ratio(rates[name], best) if name == "overlay" else "",
+                _ratio(rates[name], best) if "overlay" in name else "",
                 *latencies,
                 _cell(gpu_seconds, ".0%", rate),
                 _cell(gpu_seconds, ".1f", 1e6),
                 _cell(graphed_share(row), ".1%"),
-                end_section=name == "overlay",
             )
             if any(run["client_load"] > _CLIENT_LIMIT for run in row["runs"]):
                 notes.append(f"{workload}, {name}: the client was near its limit.")
+        table.add_section()
         if rate := rows["stock"].get("rate"):
             notes.append(f"{workload}: {rate:.3g} requests a second.")
     return table, notes

@@ -1,6 +1,7 @@
 """Runs real `vllm serve` processes on free local ports."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import socket
@@ -24,7 +25,19 @@ from vllm_overlay.bench.waiting import Deadline, poll, progress
 
 _HOST = "127.0.0.1"
 _HEALTH_SECONDS, _STOP_SECONDS = 5, 20
+_RUST_BINARY = "vllm-rs"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def has_rust_front_end() -> bool:
+    spec = importlib.util.find_spec("vllm")
+    return bool(
+        spec and spec.origin and Path(spec.origin).with_name(_RUST_BINARY).exists()
+    )
+
+
+def rust_front_ends(server: psutil.Process) -> list[psutil.Process]:
+    return [child for child in server.children() if child.name() == _RUST_BINARY]
 
 
 class Setup(NamedTuple):
@@ -80,9 +93,12 @@ class Server:
         name = "vllm:cache_config_info"
         return next(sample.labels for sample in self.samples() if sample.name == name)
 
-    def start_up_figures(self) -> dict[str, float]:
-        blocks = int(self.cache_config()["num_gpu_blocks"])
-        return {"startup_seconds": self.startup_seconds, "kv_blocks": blocks}
+    def start_up_figures(self) -> dict[str, Any]:
+        return {
+            "startup_seconds": self.startup_seconds,
+            "kv_blocks": int(self.cache_config()["num_gpu_blocks"]),
+            "front_end": "Rust" if rust_front_ends(self.process) else "Python",
+        }
 
 
 class Launcher(NamedTuple):

@@ -42,6 +42,7 @@ def run_suite(
             [*roles],
             repeats,
             lambda: write_suite(path, suite),
+            rust="1",  # It serves all of these, though `auto` leaves it no images.
         )
         comparison.results["roles"] = {str(w): role for w, role in roles.items()}
         saved = suite["deployments"].setdefault(name, comparison.results)

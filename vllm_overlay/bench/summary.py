@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from rich import box
 from rich.table import Table
 
-from vllm_overlay.bench.deployments import NUM_SUITE_ROWS
+from vllm_overlay.bench.deployments import MEAN_ROLES, count_rows
 from vllm_overlay.bench.report import (
     CONSOLE,
+    RUST_OVERLAY,
     median_of,
     print_report,
     rows_by_workload,
@@ -28,6 +29,10 @@ class Row(NamedTuple):
 
     def rate(self, server: str) -> float:
         return statistics.median(token_rates(self.by_server[server]))
+
+    def speed_up(self, server: str = "overlay", over: str = "stock") -> float:
+        """Over tuned stock means over the faster of that and stock."""
+        return self.rate(server) / max(self.rate("stock"), self.rate(over))
 
     def over_stock(self, key: str, floor: float = 0) -> float:
         ours, theirs = (median_of(self.by_server[n], key) for n in ("overlay", "stock"))
@@ -67,13 +72,30 @@ def _has_speeds(compared: dict[str, Any]) -> bool:
     return all(results["device"] != "host" for results in compared.values())
 
 
-def _targets(compared: dict[str, Any]) -> Iterator[Target]:
-    def each(role: str, figure: Any) -> dict[str, float]:
-        found = {row.label: figure(row) for row in _rows(compared) if row.role == role}
-        return {label: value for label, value in found.items() if not math.isnan(value)}
+def _means(rows: list[Row]) -> Iterator[Target]:
+    """A mean counts only when every one of its rows has been run."""
+    comparisons = [
+        ("over stock", 2.5, "overlay", "stock"),
+        ("over tuned stock", 2, "overlay", "tuned"),
+    ]
+    if any(RUST_OVERLAY in row.by_server for row in rows):
+        comparisons.append(("with Rust over tuned stock", 2, RUST_OVERLAY, "tuned"))
+    for role in MEAN_ROLES:
+        for name, bound, server, over in comparisons:
+            ratios = [
+                row.speed_up(server, over)
+                for row in rows
+                if row.role == role and server in row.by_server
+            ]
+            is_whole = len(ratios) == count_rows(role)
+            mean = {"": statistics.geometric_mean(ratios)} if is_whole else {}
+            yield Target(f"{role}: geometric mean, {name}", bound, True, mean)
 
-    def speed_up(row: Row, *others: str) -> float:
-        return row.rate("overlay") / max(map(row.rate, ("stock", *others)))
+
+def _targets(compared: dict[str, Any]) -> Iterator[Target]:
+    def each(roles: Any, figure: Any) -> dict[str, float]:
+        found = {row.label: figure(row) for row in _rows(compared) if row.role in roles}
+        return {label: value for label, value in found.items() if not math.isnan(value)}
 
     def gpu_seconds(row: Row, server: str = "overlay") -> float:
         return row.by_server[server].get("gpu_seconds_per_token") or math.nan
@@ -86,22 +108,18 @@ def _targets(compared: dict[str, Any]) -> Iterator[Target]:
             if key in each["overlay"]  # Servers that share the GPU have none.
         }
 
-    for name, bound, others in ("stock", 2.5, ()), ("tuned stock", 2, ("tuned",)):
-        ratios = [speed_up(r, *others) for r in _rows(compared) if r.role == "suite"]
-        is_whole = len(ratios) == NUM_SUITE_ROWS
-        mean = {"": statistics.geometric_mean(ratios)} if is_whole else {}
-        yield Target(f"geometric mean, over {name}", bound, True, mean)
-    busy = each("suite", lambda row: row.rate("overlay") * gpu_seconds(row))
+    yield from _means([*_rows(compared)])
+    busy = each(MEAN_ROLES, lambda row: row.rate("overlay") * gpu_seconds(row))
     yield Target("share of time that the GPU is busy", 0.9, True, busy)
-    cost = each("suite", lambda row: gpu_seconds(row) / gpu_seconds(row, "stock"))
+    cost = each(MEAN_ROLES, lambda row: gpu_seconds(row) / gpu_seconds(row, "stock"))
     yield Target("GPU time per token, over stock", 1.05, False, cost)
-    yield Target("guard rows, over stock", 0.98, True, each("guard", speed_up))
-    yield Target("other rows, over stock", 1, True, each("other", speed_up))
-    first = each("latency", lambda row: row.over_stock("first_token_ms"))
+    yield Target("guard rows, over stock", 0.98, True, each(["guard"], Row.speed_up))
+    yield Target("other rows, over stock", 1, True, each(["other"], Row.speed_up))
+    first = each(["latency"], lambda row: row.over_stock("first_token_ms"))
     yield Target("time to first token, over stock", 1.1, False, first)
-    gap = each("latency", lambda row: row.over_stock("gap_p99_ms", _GAP_FLOOR_MS))
+    gap = each(["latency"], lambda row: row.over_stock("gap_p99_ms", _GAP_FLOOR_MS))
     yield Target(f"p99 gap, over stock or {_GAP_FLOOR_MS} ms", 1, False, gap)
-    start = by_server("startup_seconds", ["latency", "defaults"])
+    start = by_server("startup_seconds", ["latency", "images", "defaults"])
     yield Target("warm start-up, over stock", 1.15, False, start)
     yield Target(
         "KV capacity, over stock", 0.98, True, by_server("kv_blocks", compared)
@@ -149,6 +167,7 @@ def draw_chart(suite: dict[str, Any], path: Path) -> None:
         truncate_label=-1,
         js=[],
     )
-    for server in "stock", *["tuned"] * _has_speeds(compared), "overlay":
-        chart.add(server, [round(figure(row, server), 2) for row in rows])
+    for server in dict.fromkeys(name for row in rows for name in row.by_server):
+        bars = (server in r.by_server and round(figure(r, server), 2) for r in rows)
+        chart.add(server, [bar or None for bar in bars])
     chart.render_to_file(path)

@@ -1,5 +1,7 @@
 """The requests that a workload sends. `name:N` keeps N of them in flight."""
 
+import base64
+import io
 import itertools
 import math
 import random
@@ -14,8 +16,9 @@ Body = dict[str, Any]
 TOKEN_IDS = range(16, 512)  # Ordinary tokens in any vocabulary.
 _RECORD_FIELDS = {
     "id": {"type": "integer"},
-    "name": {"type": "string"},
-    "email": {"type": "string"},
+    # Random weights would never close a string that had no limit.
+    "name": {"type": "string", "maxLength": 16},
+    "email": {"type": "string", "maxLength": 24},
     "score": {"type": "number"},
     "active": {"type": "boolean"},
 }
@@ -38,6 +41,7 @@ class Shape(NamedTuple):
     rounds: int = 1  # requests for each one in flight
     shared_tokens: int = 0
     only_the_first: Body | None = None  # more sampling, for one request
+    image_side: int = 0  # in pixels
 
 
 def _plain(**sampling: Any) -> Shape:
@@ -57,6 +61,7 @@ SHAPES = {
             "ignore_eos": False,
         },
     ),
+    "image": Shape((16, 16), (64, 256), {"temperature": 0}, rounds=3, image_side=448),
     "logprobs": _plain(logprobs=5),
     "penalties": _plain(presence_penalty=0.5, repetition_penalty=1.2),
     "choices": _plain(n=4, temperature=1),
@@ -103,7 +108,9 @@ class Workload(NamedTuple):
     def parse(cls, text: str) -> "Workload":
         match = _SYNTAX.fullmatch(text.strip())
         name, count, interface, rate = match.groups() if match else ("", 0, "", "")
-        workload = cls(name, int(count), interface or INTERFACES[0], rate)
+        has_images = name in SHAPES and SHAPES[name].image_side
+        interface = interface or ("chat" if has_images else INTERFACES[0])
+        workload = cls(name, int(count), interface, rate)
         if name not in SHAPES or workload.interface not in INTERFACES or not int(count):
             raise OverlayError(
                 f"{text!r} is not a workload. Write NAME:N[/INTERFACE][@RATE], such as "
@@ -112,17 +119,19 @@ class Workload(NamedTuple):
             )
         if rate and (workload.is_offline or not float(rate.rstrip("%"))):
             raise OverlayError(f"In {text!r}, a rate must be over 0, and go over HTTP.")
+        if has_images and not interface.startswith("chat"):
+            raise OverlayError(f"In {text!r}, images need chat or chat-whole.")
         return workload
 
     def requests(self, seed: int, max_tokens: int | None = None) -> list[Body]:
         """Each seed has its own prompts, so only a shared prefix hits the cache."""
         shape, rng = SHAPES[self.name], random.Random(f"{self} {seed}")
         shared = random.Random(0).choices(TOKEN_IDS, k=shape.shared_tokens)
-        bodies = []
+        bodies: list[Body] = []
         for index in range(shape.rounds * self.concurrency):
             prompt = rng.choices(TOKEN_IDS, k=rng.randint(*shape.prompt_tokens))
             length = rng.randint(*shape.output_tokens)
-            body = {
+            body: Body = {
                 "prompt": shared + prompt,
                 "max_tokens": min(length, max_tokens or length),
                 "ignore_eos": True,
@@ -135,6 +144,9 @@ class Workload(NamedTuple):
         bodies[0] |= shape.only_the_first or {}
         if self.interface.startswith("chat"):
             bodies = list(map(_as_chat, bodies))
+        if shape.image_side:
+            for body in bodies:
+                _add_image(body["messages"][0], shape.image_side, rng)
         if self.interface in ("completions", "chat"):
             for body in bodies:
                 body |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -152,6 +164,19 @@ def _as_chat(body: Body) -> Body:
     if "logprobs" in body:
         body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
     return body
+
+
+def _add_image(message: Body, side: int, rng: random.Random) -> None:
+    """No two are alike, so none is found in a cache."""
+    from PIL import Image
+
+    tiles, file = Image.frombytes("RGB", (8, 8), rng.randbytes(8 * 8 * 3)), io.BytesIO()
+    tiles.resize((side, side), Image.Resampling.NEAREST).save(file, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    message["content"] = [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": message["content"]},
+    ]
 
 
 def arrival_times(count: int, rate: float, seed: int) -> list[float]:

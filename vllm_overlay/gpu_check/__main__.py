@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_overlay.errors import OverlayError
-from vllm_overlay.gpu_check.parts import PARTS, TOTAL_MINUTES
+from vllm_overlay.gpu_check.parts import DEFAULT_PARTS, PARTS, TOTAL_MINUTES
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -19,7 +19,9 @@ def _make_parser() -> argparse.ArgumentParser:
         "sums up the suite.json files of several commands. Results go to $OUT, or "
         "suite-results.",
     )
-    parser.add_argument("words", nargs="*", metavar="PART", help="default: all")
+    parser.add_argument(
+        "words", nargs="*", metavar="PART", help=f"default: {' '.join(DEFAULT_PARTS)}"
+    )
     parser.add_argument(
         "--minutes",
         type=float,
@@ -53,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error("--minutes must be at least 1")
         from vllm_overlay.gpu_check.run import run_check
 
-        names = list(dict.fromkeys(args.words or PARTS))
+        names = list(dict.fromkeys(args.words or DEFAULT_PARTS))
         return 0 if run_check(names, out, args.minutes, args.rehearse) else 1
     except (OverlayError, OSError) as error:
         print(f"gpu-check: {error}", file=sys.stderr)

@@ -76,18 +76,23 @@ class PartRun:
             for name in self._part.deployments
             for workload, role in DEPLOYMENTS[name].roles().items()
         }
-        flags = [*flags, *share_of_gpu([*roles], self._deployment.has_drafts)]
+        if size := self._part.cache_size:
+            flags = [*flags, *SHARED_GPU]
+            flags += [f"--kv-cache-memory-bytes={size}"] * (not self._is_rehearsal)
+        else:
+            flags = [*flags, *share_of_gpu([*roles], self._deployment.has_drafts)]
         flags += ["--max-num-batched-tokens=256"] * self._is_rehearsal
         repeats, scale = (1, _REHEARSAL) if self._is_rehearsal else (None, FULL_SCALE)
         comparison = Comparison(
-            launcher, flags, [*roles], repeats, self._results.save, scale
+            launcher, flags, [*roles], repeats, self._results.save, scale, rust="1"
         )
+        setups = comparison.setups[:3]  # `overlay-rust` would not fit beside them.
         self._record(comparison.results, roles)
-        with launcher.launch(*comparison.setups) as servers:
+        with launcher.launch(*setups) as servers:
             wait_until_ready(*servers)
             self._finish_beside()  # Nothing else may run while one is timed.
-            running = {setup.name: s for setup, s in zip(comparison.setups, servers)}
-            subject = Subject(launcher.model, comparison.setups[-1], servers[-1].log)
+            running = {setup.name: s for setup, s in zip(setups, servers)}
+            subject = Subject(launcher.model, setups[-1], servers[-1].log)
 
             def score() -> None:
                 if self._part.is_scored:

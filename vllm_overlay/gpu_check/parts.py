@@ -17,6 +17,7 @@ class Part(NamedTuple):
     beside: Check | None = None  # runs while the servers start
     is_scored: bool = False  # by the second pass of `verify`
     times_start_up: bool = False  # in place of the workloads
+    cache_size: str | None = None  # of each server, if not counted from the workloads
 
 
 PARTS = {
@@ -25,4 +26,10 @@ PARTS = {
     "defaults": Part(5, ("qwen3-1.7b-eagle3",), "cuda-tests", times_start_up=True),
     "large": Part(4.5, ("llama3-8b",)),
     "large-drafts": Part(3.5, ("llama3-8b-eagle3",)),
+}
+DEFAULT_PARTS = [*PARTS]
+# These do not fit in the total, and run only when named.
+PARTS |= {
+    "hybrid": Part(8, ("qwen3.5-0.8b", "images"), cache_size="18G"),
+    "tools": Part(4, ("tools",)),
 }
