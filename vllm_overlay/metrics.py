@@ -1,4 +1,7 @@
-"""Publishes the scheduler's counts on `/metrics`. It runs in the Python API server."""
+"""Publishes the scheduler's counts to Prometheus.
+
+It runs in the Python API server, or under the Rust front end in the engine.
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -20,12 +20,13 @@ class EngineReporter:
     def __init__(
         self, config: VllmConfig, why_off: str, address: Address | None
     ) -> None:
-        index = config.parallel_config.data_parallel_index
-        self._metrics = OverlayStatLogger({index: why_off}, config, index)
+        self._metrics: OverlayStatLogger | None = None
         self._totals: Counter[str] = Counter()
         self._stock_steps: Counter[str] = Counter()
         self._logged_at = time.monotonic()
         if address is not None:
+            index = config.parallel_config.data_parallel_index
+            self._metrics = OverlayStatLogger({index: why_off}, config, index)
             host, port = address.host, address.port + index
             try:
                 start_http_server(port, host)
@@ -35,7 +36,8 @@ class EngineReporter:
                 ) from error
 
     def record(self, stats: SchedulerStats) -> None:
-        self._metrics.record(stats)
+        if self._metrics is not None:
+            self._metrics.record(stats)
         counts = stats.extension_stats
         assert counts is not None
         self._totals.update(turns=counts["turns"], graph=counts["graph_steps"])
