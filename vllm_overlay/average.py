@@ -1,6 +1,6 @@
 """A moving average of durations, in which a stall does not linger."""
 
-_MAX_SECONDS = 0.040  # twice the longest turn
+_MAX_SECONDS = 0.040  # well past the longest turn
 
 
 class Average:

@@ -1,37 +1,53 @@
-"""Chooses the number of steps in a turn."""
+"""Chooses the number of steps in a turn. Nothing here reads a clock."""
 
 import math
+from typing import NamedTuple
 
+from vllm_overlay.scheduler.planning import Pace
 from vllm_overlay.settings import MAX_STEPS
 
 # A turn's tokens reach the client together, so this bounds the gap between chunks.
 # Where the host's own turn takes longer, that is the gap whatever the device does.
 MAX_TURN_SECONDS = 0.025
-# The API server must also keep up with the turns, but the engine core cannot see it.
-# Its work is per request, like the scheduler's, so it is taken as a multiple of that.
-API_SERVER_COST = 3.0
 # For the hops between processes, which no clock here covers, and for jitter.
 MARGIN = 1.25
 
 
-def choose_num_steps(
-    step_seconds: float, engine_seconds: float, worker_seconds: float
-) -> int:
-    """The fewest steps that keep the device busy while the host does a turn."""
-    if step_seconds <= 0:  # Not measured yet.
-        return 1
-    host_seconds = engine_seconds + worker_seconds
-    to_cover = max(host_seconds * MARGIN, engine_seconds * API_SERVER_COST)
-    return _capped(math.ceil(to_cover / step_seconds), step_seconds, host_seconds)
+class HostTimes(NamedTuple):
+    """The seconds that each part of the host spends on a turn."""
+
+    engine: float  # settling one turn and planning the next
+    worker: float  # launching it, less the device's time for prompts on vLLM's path
+    front_end: float = 0  # in the busiest process that takes the engine's outputs
+    shares_process: bool = True  # Workers in other processes overlap with the engine.
 
 
-def count_free_steps(step_seconds: float, host_seconds: float) -> int:
-    """As many as fit in the host's turn, so a request that gets one is not slowed."""
-    if step_seconds <= 0:  # Only a burst is timed.
-        return 2
-    return _capped(int(host_seconds / step_seconds), step_seconds, host_seconds)
+class DeviceTimes(NamedTuple):
+    """The seconds that the device is expected to spend on the turn being planned."""
+
+    step: float  # in the last burst, or 0 before the first
+    growth: float = 1  # at most, because the batch has grown since
+    prompts: float = 0  # that prompt tokens add to the first step
 
 
-def _capped(num_steps: int, step_seconds: float, host_seconds: float) -> int:
-    longest = max(MAX_TURN_SECONDS, host_seconds)
-    return max(1, min(num_steps, int(longest / step_seconds), MAX_STEPS))
+def choose_pace(host: HostTimes, device: DeviceTimes) -> Pace:
+    """Usually, the fewest steps that keep the device busy while the host does a turn.
+
+    A request on vLLM's path gets one step a turn. Beside it run only as many as fit in
+    the host's turn, so that it is not slowed.
+    """
+    if device.step <= 0:
+        return Pace(1, 2)  # Only a burst is timed.
+    round_trip = host.engine + host.worker
+    own_turn = round_trip if host.shares_process else max(host.engine, host.worker)
+
+    def capped(num_steps: int, host_seconds: float) -> int:
+        room = max(MAX_TURN_SECONDS, host_seconds) - device.prompts
+        most = int(room / (device.step * device.growth))
+        return max(1, min(num_steps, most, MAX_STEPS))
+
+    to_cover = MARGIN * max(round_trip, host.front_end)
+    return Pace(
+        capped(math.ceil(to_cover / device.step), round_trip),
+        capped(int(own_turn / device.step), own_turn),
+    )

@@ -27,9 +27,9 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
     req_ids: list[str]
     num_drafts: np.ndarray  # [num_rows] verified in each step
     results: BurstResults
-    started: torch.cuda.Event | None  # Only bursts are timed.
+    started: torch.cuda.Event | None
     finished: torch.cuda.Event
-    worker_seconds: float
+    is_burst: bool
     first_step: FirstStep | None
 
     def get_kv_connector_output(self) -> None:
@@ -44,11 +44,19 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
         lens = is_real.sum(axis=2)  # [num_rows, num_steps]
         logprobs = _logprobs_of(results, is_real) if results.logprobs.size else None
         first_drafts = self.num_drafts.tolist()
-        cudagraph_miss = split_outcome = None
+        cudagraph_miss = split_outcome = step_seconds = opening_seconds = None
+        if self.started is not None:
+            seconds = self.started.elapsed_time(self.finished) / 1000
+            if self.is_burst:
+                step_seconds = seconds / num_steps
+            else:
+                opening_seconds = seconds
 
         if self.first_step is not None:
             first = self.first_step.output.get_output()
             cudagraph_miss, split_outcome = first.cudagraph_miss, first.ubatch_outcome
+            if isinstance(first, TurnOutput):
+                opening_seconds = first.opening_seconds
             first_rows = {req_id: row for row, req_id in enumerate(first.req_ids)}
             rows = [first_rows.pop(req_id) for req_id in req_ids]
             verified = first.num_verified_tokens_per_req or [0] * len(first.req_ids)
@@ -69,9 +77,6 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
         step_lens = None
         if decode_len > 1:
             step_lens = _by_row(lens[lens > 0], np.count_nonzero(lens, axis=1))
-        step_seconds = None
-        if self.started is not None:
-            step_seconds = self.started.elapsed_time(self.finished) / 1000 / num_steps
         return TurnOutput(
             req_ids=req_ids,
             sampled_token_ids=sampled,
@@ -81,7 +86,7 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
             num_verified_tokens_per_req=first_drafts if step_lens else None,
             step_lens=step_lens,
             step_seconds=step_seconds,
-            worker_seconds=self.worker_seconds,
+            opening_seconds=opening_seconds,
         )
 
 
