@@ -122,7 +122,8 @@ class TurnOutput(ModelRunnerOutput):
 
     step_lens: list[list[int]] | None = None  # tokens from each step, with drafts
     step_seconds: float | None = None  # the device's time for one step of the burst
-    worker_seconds: float | None = None  # the host's time to launch a turn, averaged
+    opening_seconds: float | None = None  # the same for a first step that is no burst
+    worker_seconds: float | None = None  # the host's time to launch the turn
     # For a request whose grammar met an error: how many of all its output tokens stand.
     num_valid_tokens: dict[str, int] = field(default_factory=dict)
     compiled: Sequence[Ticket] = ()  # grammars that every rank now has

@@ -26,6 +26,7 @@ def register():
 def _with_made_up_tokens(update):
     """As many as each request's steps would have sampled, with no drafts or grammar."""
 
+    @functools.wraps(update)
     def update_from_output(self, step, output):
         for row, req_id in enumerate(output.req_ids):
             request = self.requests.get(req_id)

@@ -32,7 +32,7 @@ def run_with_limits(llm, jobs, num_tokens, steps, seed=0):
     scheduler, rng = core_of(llm).scheduler, random.Random(seed)
     with (
         patch.object(scheduler, "max_num_scheduled_tokens", num_tokens),
-        patch.object(scheduler, "_pace", lambda: Pace(*[rng.choice(steps)] * 2)),
+        patch.object(scheduler, "_pace", lambda _: Pace(*[rng.choice(steps)] * 2)),
     ):
         return run_jobs(llm, jobs)
 

@@ -225,7 +225,7 @@ class Worker:
         num_drafts = np.array([n for _, n in queries])
         results = BurstResults(packed)
         return AsyncTurnOutput(
-            [*num_steps], num_drafts, results, None, _EVENT, 0, first_step
+            [*num_steps], num_drafts, results, None, _EVENT, False, first_step
         )
 
 

@@ -1,6 +1,5 @@
 """vLLM's async scheduler, with each scheduled step extended into a turn."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +12,13 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
-from vllm_overlay.average import Average
 from vllm_overlay.log import logger
 from vllm_overlay.plan import Capabilities, Plan, Turn, TurnOutput
 from vllm_overlay.reasons import reason_named
 from vllm_overlay.scheduler.acceptance import Acceptance
 from vllm_overlay.scheduler.counting import CountingScheduler
 from vllm_overlay.scheduler.handovers import Handovers
-from vllm_overlay.scheduler.pacing import choose_num_steps, count_free_steps
+from vllm_overlay.scheduler.pacer import Pacer
 from vllm_overlay.scheduler.planning import Pace, ScheduledStep, plan_turn
 from vllm_overlay.scheduler.reserving import SlotReserver
 from vllm_overlay.support import SamplerOrReason, can_hand_over, least_sampler
@@ -47,19 +45,17 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
             self.parallel_config.distributed_executor_backend == "uni"
         )
         self._handovers = Handovers(self._shares_process)
+        self._pacer = Pacer(self._shares_process, self._decode_len)
         # Of the turn being settled
         self._acceptance: Acceptance | None = None
         self._num_valid_tokens: dict[str, int] = {}
-
-        self._step_seconds = self._worker_seconds = 0.0
-        self._engine_time = Average()
-        self._busy_since: float | None = None
 
     def add_request(self, request: Request) -> None:
         if request.request_id not in self.requests:
             self._least_samplers[request.request_id] = least_sampler(request)
             if can_hand_over(request):
                 self._handovers.add(request)
+        self._pacer.front_ends.meet(request.client_index)
         super().add_request(request)
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
@@ -84,9 +80,7 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         if step.total_num_scheduled_tokens:
             plan = self._plan(step, self._describe(step, mid_prompt))
         turn = Turn.of(step, plan, self._handovers.take_unsent())
-        if plan.segments and self._busy_since is not None:
-            self._engine_time.add(time.perf_counter() - self._busy_since)
-        self._busy_since = None
+        self._pacer.end_planning(turn)
         return turn
 
     def _describe(self, step: SchedulerOutput, mid_prompt: list[str]) -> ScheduledStep:
@@ -120,7 +114,7 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         """A shortage of KV blocks shortens the burst."""
         capabilities = self._ask_workers()
         self.why_off = capabilities.why_none or ""
-        plan = plan_turn(facts, capabilities, self._pace())
+        plan = plan_turn(facts, capabilities, self._pace(facts))
         later = plan.later_steps()
         if wanted := max(later.values(), default=0):
             rows = zip(map(self.requests.__getitem__, later), later.values())
@@ -142,19 +136,13 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         self.count_turn(max(later.values(), default=0) + (not plan.reason))
         return plan
 
-    def _pace(self) -> Pace:
+    def _pace(self, facts: ScheduledStep) -> Pace:
         if self._fixed_steps is not None:
             return Pace(self._fixed_steps, self._fixed_steps)
         if self._inflight_prefills:
             # Decoding beside the prompt's next chunk costs the device nothing.
             return Pace(1, 1)
-        times = self._engine_time.seconds, self._worker_seconds
-        # Workers in other processes overlap with the scheduler.
-        host_seconds = sum(times) if self._shares_process else max(times)
-        return Pace(
-            choose_num_steps(self._step_seconds, *times),
-            count_free_steps(self._step_seconds, host_seconds),
-        )
+        return self._pacer.pace(facts)
 
     def _count_in_flight(self, later_steps: dict[str, int]) -> None:
         for req_id, steps in later_steps.items():
@@ -180,15 +168,14 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
-        start = time.perf_counter()
+        self._pacer.begin_settling()
         if isinstance(turn := scheduler_output, Turn):
             if turn.plan.reason:
                 self.count_stock_step(turn.plan.reason, model_runner_output)
             # vLLM drains in-flight and stale tokens by this, so it counts all steps.
             turn.num_scheduled_tokens = self._tokens_to_settle(turn)
         if isinstance(output := model_runner_output, TurnOutput):
-            self._step_seconds = output.step_seconds or self._step_seconds
-            self._worker_seconds = output.worker_seconds or self._worker_seconds
+            self._pacer.observe(scheduler_output, output)
             self._num_valid_tokens = output.num_valid_tokens
             self._handovers.mark_compiled(output.compiled)
             if output.step_lens:
@@ -198,7 +185,8 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
                 self._acceptance = Acceptance(output, self.num_spec_tokens, detailed)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         self._acceptance, self._num_valid_tokens = None, {}
-        self._busy_since = start if self.running else None
+        if not self.running:
+            self._pacer.go_idle()
         return outputs
 
     def make_stats(

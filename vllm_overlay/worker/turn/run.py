@@ -7,7 +7,6 @@ import torch
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
-from vllm_overlay.average import Average
 from vllm_overlay.plan import Segment, Turn
 from vllm_overlay.worker.grammar.grammars import GrammarRows, Grammars, joined
 from vllm_overlay.worker.graphs.step import StagedBatch, StepGraphs
@@ -30,7 +29,6 @@ class TurnRunner:
 
     def __init__(self, vllm: VllmStep, graphs: StepGraphs, grammars: Grammars) -> None:
         self.graphs, self._vllm, self._grammars = graphs, vllm, grammars
-        self.launch_time = Average()
 
     def run_turn(
         self, turn: Turn, after_step: Callable[[StagedBatch], None] | None = None
@@ -44,7 +42,7 @@ class TurnRunner:
                 continue
             batch = self._stage(turn, segment)  # The host's work, once a segment.
             grammar_rows = self._select_grammars(batch)
-            started = self._mark_time() if segment.is_burst else None
+            started = self.mark_time()
             for _ in range(batch.num_steps):
                 batch.prepare.replay()
                 self.graphs.replay_forward(batch.shape)
@@ -87,7 +85,7 @@ class TurnRunner:
             token_ids = self.graphs.buffers.step_token_ids[: len(batch.req_ids)]
             self._grammars.read_back(rows, token_ids)
 
-    def _mark_time(self, blocking: bool = False) -> torch.cuda.Event:
+    def mark_time(self, blocking: bool = False) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True, blocking=blocking)
         event.record(self.graphs.runner.main_stream)
         return event
@@ -97,7 +95,7 @@ class TurnRunner:
         segment: Segment,
         batch: StagedBatch,
         rows: GrammarRows | None,
-        started: torch.cuda.Event | None,
+        started: torch.cuda.Event,
         first: FirstStep | None,
     ) -> AsyncModelRunnerOutput:
         results = self.graphs.buffers.download(
@@ -108,8 +106,8 @@ class TurnRunner:
             batch.rows.num_drafts,
             results,
             started,
-            self._mark_time(blocking=True),
-            self.launch_time.seconds,
+            self.mark_time(blocking=True),
+            segment.is_burst,
             first,
         )
         return self._grammars.matched(rows, output) if rows else output
