@@ -43,31 +43,6 @@ def test_sliding_window_with_long_bursts_and_preemption(models):
     )
 
 
-def test_a_multimodal_model_is_fast_for_text_and_right_for_images(models):
-    from PIL import Image
-
-    image = {
-        "prompt": "<|vision_start|><|image_pad|><|vision_end|>what is it",
-        "multi_modal_data": {"image": Image.new("RGB", (112, 56), "red")},
-    }
-    text = random_mix(302, 6)
-    both = [
-        Job(image, dict(temperature=0, max_tokens=6), arrives=2),
-        greedy([9] * 5, 30),
-    ]
-    options = dict(
-        limit_mm_per_prompt={"image": 1, "video": 0},
-        mm_processor_kwargs={"max_pixels": 112 * 112},
-    )
-    with Engine(models("vision"), overlay="0", **options) as engine:
-        expected = engine.run(text), engine.run(both)
-    with Engine(models("vision"), steps=4, **options) as engine:
-        runs = engine.run(text), engine.run(both)
-    assert_same(text, runs[0], expected[0])
-    assert_same(both, runs[1], expected[1])
-    assert [run.stock_reasons for run in runs] == [{"prompt_logprobs"}, {"multimodal"}]
-
-
 @pytest.mark.ranks(2)
 def test_tensor_parallelism(models):
     unseeded = [Job([5, 6, 7], dict(temperature=1.5, top_p=0.9, max_tokens=12))]

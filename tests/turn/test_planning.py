@@ -23,6 +23,7 @@ def step(steps_left, prompt_ids=(), num_tokens=2, **samplers):
         num_tokens,
         is_plain_decode=not prompt_ids,
         wants_prompt_logprobs=False,
+        has_media=False,
     )
 
 
@@ -55,9 +56,16 @@ def test_the_cheapest_sampler_covers_all_that_the_requests_want():
 
 
 def test_a_request_on_vllms_path_leaves_the_other_a_short_burst():
-    plan = plan_turn(step({"a": 9, "b": 9}, b=Reason.MULTIMODAL), GRAPHS, PACE)
+    plan = plan_turn(step({"a": 9, "b": 9}, b=Reason.MANY_LOGPROBS), GRAPHS, PACE)
     first = Segment(["a", "b"], [1, 1], None)
-    assert plan == Plan((first, burst({"a": 1})), Reason.MULTIMODAL, ("b",))
+    assert plan == Plan((first, burst({"a": 1})), Reason.MANY_LOGPROBS, ("b",))
+
+
+def test_a_prompt_with_media_is_vllms_and_a_whole_burst_follows_for_all():
+    scheduled = step({"a": 9, "b": 9}, ["b"])._replace(has_media=True)
+    segments = Segment(["a", "b"], [1, 1], None), burst({"a": 3, "b": 3})
+    plan = plan_turn(scheduled, GRAPHS, PACE)
+    assert plan == Plan(segments, Reason.MULTIMODAL, ("b",))
 
 
 @pytest.mark.parametrize(

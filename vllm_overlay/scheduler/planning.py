@@ -19,6 +19,7 @@ class ScheduledStep(NamedTuple):
     num_tokens: int
     is_plain_decode: bool  # Every request has one new token, and all its drafts.
     wants_prompt_logprobs: bool
+    has_media: bool  # One of those prompts has media or embeddings.
 
 
 class Pace(NamedTuple):
@@ -113,6 +114,7 @@ def _why_prompts_are_stock(
 ) -> str | None:
     """What a step that is no plain decode needs, beyond a sampler."""
     return capabilities.why_none or first_unmet(
+        multimodal=not step.has_media,
         prompt_logprobs=not step.wants_prompt_logprobs,
         no_ragged_graphs=capabilities.max_tokens,
         num_tokens=step.num_tokens <= capabilities.max_tokens,

@@ -33,13 +33,12 @@ def allows_ragged_graphs(runner: GPUModelRunner) -> bool:
 
 
 def adapters_for_bursts(runner: GPUModelRunner) -> Adapters | Reason:
-    sampler, speculator = runner.sampler, runner.speculator
+    sampler = runner.sampler
     if isinstance(adapters := _adapters_for_graphs(runner), Reason):
         return adapters
     reason = first_unmet(
         # vLLM's own processors are logit bias, penalties and bad words.
         custom_sampler=type(sampler) is Sampler and len(sampler.logits_processors) == 3,
         sharded_sampling=runner.batch_sharder is None,
-        speculation=not (speculator and speculator.supports_mm_inputs),
     )
     return reason or adapters

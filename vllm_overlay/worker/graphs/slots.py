@@ -72,7 +72,7 @@ def get_processors(
 class SlotTable:
     """Copies the settings to the device.
 
-    All columns share one buffer, which is written whole after any admission.
+    All columns share one buffer, which is written whole after any change.
     """
 
     def __init__(
@@ -119,6 +119,7 @@ class SlotTable:
             for span, column in zip(self._spans, self._np)
         )
         self._is_stale = True
+        self._staged_deltas = b""
 
     def add_requests(self, new_requests: list[NewRequestData]) -> None:
         """Call this after vLLM has admitted them."""
@@ -137,9 +138,11 @@ class SlotTable:
         self._is_stale = True
 
     def stage(self) -> None:
-        if self._is_stale:
+        # Video pruning rewrites a request's delta in each step that holds its media.
+        deltas = self._np.position_delta.tobytes()
+        if self._is_stale or deltas != self._staged_deltas:
             packed = np.empty(len(self._buffer), np.uint8)
             for span, column in zip(self._spans, self._np):
                 packed[span] = column.reshape(-1).view(np.uint8)
             self.words.stage_write(0, 0, packed.view(np.int32))
-            self._is_stale = False
+            self._is_stale, self._staged_deltas = False, deltas
