@@ -77,7 +77,8 @@ class Reason(enum.StrEnum):
     MULTIMODAL = (
         "multimodal",
         Scope.STEP,
-        "A request has images, audio, video or prompt embeddings.",
+        "The step computes a prompt with images, audio, video or embeddings. A burst "
+        "may follow it.",
     )
     STREAMING_INPUT = (
         "streaming_input",
@@ -132,8 +133,8 @@ class Reason(enum.StrEnum):
     SPECULATION = (
         "speculation",
         Scope.SERVER,
-        "Another method, or a model's own kind of drafter. Also, with ragged graphs: a "
-        "multimodal, eager or parallel drafter, or FLy acceptance.",
+        "Another method, or a model's own kind of drafter. Also, with ragged graphs: "
+        "an eager or parallel drafter, or FLy acceptance.",
         "Use `ngram`, `draft_model`, `eagle`, `eagle3` or `mtp`.",
     )
     DYNAMIC_DRAFTS = (

@@ -128,13 +128,17 @@ def can_hand_over(request: "Request") -> bool:
     )
 
 
+def has_media(request: "Request") -> bool:
+    """Whether its prompt needs more than token ids, and so is vLLM's to compute."""
+    return bool(request.mm_features) or request.prompt_embeds is not None
+
+
 def least_sampler(request: "Request") -> SamplerOrReason:
     """The cheapest kind of sampling that serves a request, or why none does."""
     params = request.sampling_params
     assert params is not None
     if reason := first_unmet(
         structured_output=not request.use_structured_output or can_hand_over(request),
-        multimodal=not request.mm_features and request.prompt_embeds is None,
         streaming_input=not request.resumable,
         sampling_parameter=all(
             getattr(params, name) == default for name, default in _OTHER_PARAMETERS

@@ -21,7 +21,12 @@ from vllm_overlay.scheduler.handovers import Handovers
 from vllm_overlay.scheduler.pacer import Pacer
 from vllm_overlay.scheduler.planning import Pace, ScheduledStep, plan_turn
 from vllm_overlay.scheduler.reserving import SlotReserver
-from vllm_overlay.support import SamplerOrReason, can_hand_over, least_sampler
+from vllm_overlay.support import (
+    SamplerOrReason,
+    can_hand_over,
+    has_media,
+    least_sampler,
+)
 
 
 class BurstScheduler(CountingScheduler, AsyncScheduler):
@@ -95,7 +100,7 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
                 possible = (last_position - request.num_computed_tokens) // length
                 steps_left[request.request_id] = max(min(needed, possible), 0)
         num_tokens = step.total_num_scheduled_tokens
-        prompts = (self.requests[req_id].sampling_params for req_id in prompt_ids)
+        prompts = [self.requests[req_id] for req_id in prompt_ids]
         return ScheduledStep(
             scheduled.keys(),
             self._least_samplers,
@@ -106,8 +111,9 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
             is_plain_decode=not prompt_ids and num_tokens >= len(steps_left) * length,
             wants_prompt_logprobs=not all(
                 p and p.prompt_logprobs is None and p.prompt_logprob_token_ids is None
-                for p in prompts
+                for p in (request.sampling_params for request in prompts)
             ),
+            has_media=any(map(has_media, prompts)),
         )
 
     def _plan(self, step: SchedulerOutput, facts: ScheduledStep) -> Plan:

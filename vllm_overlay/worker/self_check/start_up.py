@@ -19,6 +19,7 @@ from vllm_overlay.worker.graphs.step import StepGraphs
 from vllm_overlay.worker.self_check.compare import tolerance_for
 from vllm_overlay.worker.self_check.drafter import check_drafter
 from vllm_overlay.worker.self_check.forward import check_ragged_graph, measure_rounding
+from vllm_overlay.worker.self_check.media import check_positions
 from vllm_overlay.worker.self_check.parts import check_prepare, check_sampling
 from vllm_overlay.worker.self_check.turn import check_turn
 from vllm_overlay.worker.self_check.verdict import passes
@@ -87,6 +88,8 @@ def _check(turns: TurnRunner, kinds: list[SamplerKind]) -> list[SamplerKind]:
         passes(_PREPARING, check_prepare, graphs, kinds[0], flag)
         for flag in (False, True)
     ):
+        return []
+    if not passes(_PREPARING, check_positions, graphs, kinds[0]):
         return []
     if graphs.drafter and not passes(_DRAFTING, check_drafter, graphs, kinds[0]):
         return []
