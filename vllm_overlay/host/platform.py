@@ -84,6 +84,10 @@ class HostPlatform(Platform):
         return "vllm_overlay.host.communicator.HostCommunicator"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm_overlay.host.lora.make_punica_wrapper"
+
+    @classmethod
     def support_static_graph_mode(cls) -> bool:
         return True
 

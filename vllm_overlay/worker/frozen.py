@@ -9,10 +9,15 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+_HEADS = (
+    *(LogitsProcessor, LogitsProcessorWithLoRA),
+    *(VocabParallelEmbedding, VocabParallelEmbeddingWithLoRA),
+)
 _around_the_model = attrgetter(
     *("prepare_inputs", "prepare_attn", "sample", "postprocess_sampled"),
     *("model_state.prepare_inputs", "model_state.compute_sample_logits"),
@@ -35,7 +40,7 @@ class StepFingerprint:
             (parent, name)
             for parent in runner.model.modules()
             for name, child in parent._modules.items()
-            if isinstance(child, LogitsProcessor | VocabParallelEmbedding)
+            if isinstance(child, _HEADS)
         ]
         self._captured = self._take()
 

@@ -7,6 +7,7 @@ from vllm.utils.math_utils import cdiv, round_down, round_up
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_overlay.plan import MAX_LOGPROBS, NO_LOGPROBS, Processing, SamplerKind
+from vllm_overlay.worker.adapters.lora import Lora
 from vllm_overlay.worker.grammar.masks import MaskTable
 from vllm_overlay.worker.graphs.buffers import BurstBuffers
 from vllm_overlay.worker.graphs.forward import manager_of
@@ -20,6 +21,7 @@ from vllm_overlay.worker.graphs.slots import Columns
 _MAX_HEAD_LOGITS = 512
 # Processed logits get this share of the memory that the weights leave, up to a limit.
 _FP32_SHARE, _MAX_FP32_BYTES = 1 / 300, 128 << 20
+MIN_CHUNK_ROWS = 4
 
 
 def all_kinds(max_logprobs: int, has_drafts: bool) -> list[SamplerKind]:
@@ -47,9 +49,10 @@ class BatchSampler:
         buffers: BurstBuffers,
         slots: Columns[torch.Tensor],
         masks: MaskTable,
+        lora: Lora | None,
     ) -> None:
         self._runner, self._buffers = runner, buffers
-        self._slots, self._masks = slots, masks
+        self._slots, self._masks, self._lora = slots, masks, lora
         room = torch.accelerator.get_memory_info()[1] - runner.model_memory_usage
         num_bytes = min(room * _FP32_SHARE, _MAX_FP32_BYTES)
         self._max_fp32_logits = int(num_bytes / (4 * runner.vocab_size))
@@ -65,6 +68,8 @@ class BatchSampler:
         for rows in _chunks(slice(0, num_rows), _MAX_HEAD_LOGITS // length):
             layout = lay_out_logits(buffers, self._slots, runner.input_buffers, rows)
             hidden_states = all_hidden_states[layout.indices]
+            if self._lora:
+                self._lora.prepare_logits(layout.slots)
             logits = runner.model_state.compute_sample_logits(hidden_states)
             if runner.masked_token_ids is not None:
                 logits.index_fill_(-1, runner.masked_token_ids, float("-inf"))
@@ -94,8 +99,9 @@ class BatchSampler:
 
 def _chunks(rows: slice, limit: int) -> Iterator[slice]:
     """Even, and aligned: Triton compiles a kernel anew for an unaligned pointer."""
-    limit, total = max(round_down(limit, 4), 4), rows.stop - rows.start
-    size = round_up(cdiv(total, cdiv(total, limit)), 4)
+    limit = max(round_down(limit, MIN_CHUNK_ROWS), MIN_CHUNK_ROWS)
+    total = rows.stop - rows.start
+    size = round_up(cdiv(total, cdiv(total, limit)), MIN_CHUNK_ROWS)
     for start in range(rows.start, rows.stop, size):
         yield slice(start, min(start + size, rows.stop))
 

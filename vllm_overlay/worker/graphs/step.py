@@ -6,6 +6,7 @@ request state and block tables, the slot table, the masks, and the burst's buffe
 """
 
 import bisect
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -58,7 +59,7 @@ class StepGraphs:
         self, runner: GPUModelRunner, adapters: Adapters, keeper: GraphKeeper
     ) -> None:
         self.runner, self.manager = runner, manager_of(runner)
-        self._adapters, self._keeper = adapters, keeper
+        self._adapters, self._keeper, self.lora = adapters, keeper, adapters.lora
         self.slots = SlotTable(runner, adapters.state.position_deltas())
         self.masks = MaskTable(runner.vllm_config, runner.device)
         self.buffers = BurstBuffers(
@@ -69,7 +70,9 @@ class StepGraphs:
         )
         self._upload = PackedUpload(runner, [self.slots.words, self.buffers.plan])
         self._preparer = Preparer(runner, adapters, self.buffers, self.slots.gpu)
-        self._sampler = BatchSampler(runner, self.buffers, self.slots.gpu, self.masks)
+        self._sampler = BatchSampler(
+            runner, self.buffers, self.slots.gpu, self.masks, self.lora
+        )
         self.drafter, self.draft_slots = None, 0
         if runner.speculative_config is not None:
             self.drafter = DraftGraphs(runner, self.buffers, self.slots.gpu, keeper)
@@ -87,7 +90,10 @@ class StepGraphs:
             ):
                 break
             self.shapes.append(shape)
-        self.ragged_shapes = ragged_shapes(runner)
+        # A shape's graphs of ours also serve its forward graphs with LoRAs.
+        self.ragged_shapes = [
+            shape for shape in ragged_shapes(runner) if not shape.num_active_loras
+        ]
         self._prepare_graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         self._sample_graphs: dict[tuple[SamplerKind, int], torch.cuda.CUDAGraph] = {}
         self.sample_sizes: dict[SamplerKind, list[int]] = {}
@@ -117,7 +123,7 @@ class StepGraphs:
         return StagedBatch(
             req_ids,
             rows,
-            shape,
+            self._with_loras(shape, rows.slots),
             self._prepare_graphs[shape],
             self._sample_graphs[segment.sampler, size],
             self.drafter.graph(shape, len(req_ids)) if self.drafter else None,
@@ -135,6 +141,13 @@ class StepGraphs:
             uniform_len = None
         shape = self.manager.dispatch(num_rows, batch.num_tokens, uniform_len, 0)
         return batch.req_ids, rows, shape
+
+    def _with_loras(self, shape: Shape, slots: np.ndarray) -> Shape:
+        if not (num_active := self.lora and self.lora.count_active(slots)):
+            return shape
+        cases = self.manager.lora_capture_cases
+        num_captured = cases[bisect.bisect_left(cases, num_active)]
+        return dataclasses.replace(shape, num_active_loras=num_captured)
 
     def _decodes(self, slots: np.ndarray, num_steps: np.ndarray) -> Rows:
         query_lens = np.full(len(slots), self.buffers.decode_len)

@@ -19,8 +19,16 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from vllm_overlay.plan import NO_LOGPROBS, Processing, SamplerKind, Segment
 from vllm_overlay.worker.graphs.forward import max_ragged_tokens
+from vllm_overlay.worker.graphs.sample import MIN_CHUNK_ROWS
 from vllm_overlay.worker.graphs.step import StagedBatch, StepGraphs
 from vllm_overlay.worker.self_check.compare import require_equal
+from vllm_overlay.worker.self_check.lora import (
+    compute_logits,
+    forward_mapping,
+    head_mapping,
+    lora_for,
+    map_as_vllm,
+)
 from vllm_overlay.worker.self_check.requests import finish
 
 _PROMPT, _LAST_TOKEN = [1, 2, 4, 5], 3
@@ -64,6 +72,7 @@ def _check_inputs(
             "slot_mappings": slot_mappings,
             **{f"block table {i}": table[:, 0] for i, table in enumerate(block_tables)},
         }
+        inputs |= forward_mapping(graphs.lora, num_tokens)
         if runner.uses_inputs_embeds:
             embeds = runner.model_state.prepare_inputs_embeds(
                 {}, batch, runner.req_states
@@ -75,13 +84,20 @@ def _check_inputs(
         ).items():
             inputs[f"the model's {name}"] = value[..., :num_tokens]
 
-        expected = {name: tensor.clone() for name, tensor in inputs.items()}
-        for tensor in inputs.values():
-            tensor.zero_()
-        graphs.gather_block_tables(staged)
-        staged.prepare.replay()
-        for name, tensor in inputs.items():
-            require_equal(name, tensor, expected[name])
+        with _written_again(inputs):
+            graphs.gather_block_tables(staged)
+            staged.prepare.replay()
+
+
+@contextlib.contextmanager
+def _written_again(tensors: dict[str, torch.Tensor]) -> Iterator[None]:
+    """They hold what vLLM wrote. They are wiped, and the graphs must write the same."""
+    expected = {name: tensor.clone() for name, tensor in tensors.items()}
+    for tensor in tensors.values():
+        tensor.zero_()
+    yield
+    for name, tensor in tensors.items():
+        require_equal(name, tensor, expected[name])
 
 
 def check_sampling(graphs: StepGraphs, kind: SamplerKind) -> None:
@@ -93,9 +109,8 @@ def check_sampling(graphs: StepGraphs, kind: SamplerKind) -> None:
     hidden_states.normal_()
     length, drafts = runner.decode_query_len, None
     if length > 1:  # The likeliest, so that some are accepted.
-        logits = runner.model_state.compute_sample_logits(
-            hidden_states[: num_rows * length]
-        )
+        loras = [lora_for(runner, i // length) for i in range(num_rows * length)]
+        logits = compute_logits(runner, hidden_states[: len(loras)], loras)
         drafts = logits.argmax(dim=-1).view(num_rows, length)[:, :-1]
 
     with made_up_batch(graphs, num_rows, kind, drafts=drafts) as (batch, staged):
@@ -104,8 +119,11 @@ def check_sampling(graphs: StepGraphs, kind: SamplerKind) -> None:
         grammar = GrammarOutput(batch.req_ids[:1], odd, [min(length - 1, 1)], [-1])
         expected, counts, num_rejected = runner.sample(hidden_states, batch, grammar)
         graphs.masks.set(grammar, {batch.req_ids[0]: 0})
-        staged.prepare.replay()
-        staged.sample.replay()
+        # Of a batch that is sampled in chunks, only the last one's mapping is left.
+        lora = graphs.lora if num_rows <= MIN_CHUNK_ROWS else None
+        with _written_again(head_mapping(lora, num_rows * length)):
+            staged.prepare.replay()
+            staged.sample.replay()
         results = graphs.buffers.download(num_rows, 1, kind.num_logprobs)
         torch.accelerator.synchronize()
 
@@ -164,6 +182,7 @@ def made_up_batch(
         num_left = 0 if row else prompt_tokens
         prompt = _PROMPT[: 1 + row % 2 + num_left]
         request = Request(f"_overlay_check_{row}", prompt, params, None)
+        request.lora_request = lora_for(runner, row)
         request.num_computed_tokens = len(prompt) - num_left
         block_ids = tuple(
             list(itertools.islice(free_blocks, n)) for n in blocks_per_row(graphs)
@@ -193,6 +212,9 @@ def made_up_batch(
             num_rejected=graphs.buffers.zeros,
         )
         staged = graphs.stage(Segment([], [], kind), output)
-        yield runner.prepare_inputs(output, state, staged.shape, 0), staged
+        shape = staged.shape
+        batch = runner.prepare_inputs(output, state, shape, shape.num_active_loras)
+        map_as_vllm(runner, batch)
+        yield batch, staged
     finally:
         finish(runner, list(output.num_scheduled_tokens))
