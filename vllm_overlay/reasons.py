@@ -152,7 +152,8 @@ class Reason(enum.StrEnum):
     LORA = (
         "lora",
         Scope.SERVER,
-        "LoRA is enabled.",
+        "LoRA is enabled in a multimodal model's encoder.",
+        "Drop `--enable-tower-connector-lora`.",
     )
     CONNECTOR = (
         "connector",

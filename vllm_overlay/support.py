@@ -71,7 +71,9 @@ def why_config_keeps_vllms_graphs(config: "VllmConfig") -> Reason | None:
         adaptive_verification=not (
             speculation and speculation.enable_adaptive_verification
         ),
-        lora=config.lora_config is None,
+        lora=not (
+            config.lora_config and config.lora_config.enable_tower_connector_lora
+        ),
         connector=config.kv_transfer_config is None
         and config.ec_transfer_config is None,
         pipeline_parallel=parallel.pipeline_parallel_size == 1,

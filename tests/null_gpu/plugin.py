@@ -9,8 +9,11 @@ WORDS = list(range(300, 5000))
 @functools.cache
 def register():
     import torch
+    from vllm.device_allocator import cumem
     from vllm.v1.core.sched.scheduler import Scheduler
 
+    # Sleep mode opens the real CUDA runtime by its path, which no preload can redirect.
+    cumem.libcudart = cumem.CudaRTLibrary(os.environ["LD_PRELOAD"])
     if os.environ["NULL_GPU_VALUES"] == "0":
         torch.allclose = lambda *args, **kwargs: True  # There is nothing to compare.
         Scheduler.update_from_output = _with_made_up_tokens(

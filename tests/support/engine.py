@@ -42,6 +42,7 @@ class Job:
     params: dict
     arrives: int = 0  # at this engine step
     abort_after: int | None = None  # tokens
+    lora: object = None
 
 
 @dataclass
@@ -200,7 +201,7 @@ def run_jobs(llm, jobs, after_step=None):
                 )
                 is_ids = isinstance(job.prompt, list)
                 prompt = {"prompt_token_ids": job.prompt} if is_ids else job.prompt
-                engine.add_request(str(index), prompt, params)
+                engine.add_request(str(index), prompt, params, lora_request=job.lora)
                 _wait_for_grammars(core)
         if (
             not (core.scheduler.has_requests() or core.batch_queue)

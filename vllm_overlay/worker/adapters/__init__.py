@@ -11,6 +11,7 @@ from vllm_overlay.reasons import Reason
 from vllm_overlay.worker.adapters.base import Adapter, AttentionAdapter, StateAdapter
 from vllm_overlay.worker.adapters.default_state import DefaultState
 from vllm_overlay.worker.adapters.flash_attention import FlashAttention
+from vllm_overlay.worker.adapters.lora import Lora
 from vllm_overlay.worker.adapters.triton_attention import TritonAttention
 
 _STATES: tuple[type[StateAdapter], ...] = (DefaultState,)
@@ -22,9 +23,11 @@ class Adapters(NamedTuple):
 
     attention: list[AttentionAdapter]
     state: StateAdapter
+    lora: Lora | None
 
     def in_order(self) -> list[Adapter]:
-        return [*self.attention, self.state]
+        """LoRA precedes the state, which may run the model's embedding."""
+        return list(filter(None, [*self.attention, self.lora, self.state]))
 
 
 def find_adapters(runner: GPUModelRunner) -> Adapters | Reason:
@@ -37,5 +40,7 @@ def find_adapters(runner: GPUModelRunner) -> Adapters | Reason:
     if not state.serves_kv_cache():
         return Reason.KV_CACHE_TYPE
     return Adapters(
-        [cls(runner) for cls in _BACKENDS if any(map(cls.serves, groups))], state
+        [cls(runner) for cls in _BACKENDS if any(map(cls.serves, groups))],
+        state,
+        Lora(runner) if runner.lora_config else None,
     )

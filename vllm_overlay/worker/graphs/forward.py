@@ -101,5 +101,6 @@ def drop_graphs_that_do_not_fit(runner: GPUModelRunner) -> None:
             runner.device,
             manager.cudagraph_mode,
             manager.decode_max_reqs,
+            manager.lora_capture_cases,
         )
         size_drafters_graphs(runner)

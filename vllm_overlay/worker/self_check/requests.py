@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
@@ -18,6 +19,7 @@ from vllm.v1.worker.extensible_kv_cache import (
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_overlay.worker.self_check.compare import MismatchError
+from vllm_overlay.worker.self_check.lora import lora_for
 
 _LAYERS_READ = 4  # of each KV cache group, and its last
 _FP8_TYPES = {
@@ -40,10 +42,12 @@ class MadeUpRequest:
     prompt: list[int]
     outline: Outline
     blocks: tuple[range, ...]  # by KV cache group
+    lora: LoRARequest | None
 
     def arrive_in(self, output: SchedulerOutput) -> None:
         """Add it to a step, with all that is left of its prompt."""
         request = Request(self.req_id, self.prompt, self.outline.params, None)
+        request.lora_request = self.lora
         request.num_computed_tokens = self.outline.num_cached
         block_ids = tuple(map(list, self.blocks))
         output.scheduled_new_reqs.append(
@@ -66,9 +70,8 @@ def make_requests(
         if end > num_committable_kv_blocks(runner):
             break
         prompt, next_block = rng.choices(ordinary_ids, k=outline.prompt_len), end
-        requests.append(
-            MadeUpRequest(f"_overlay_check_{index}", prompt, outline, tuple(blocks))
-        )
+        req_id, lora = f"_overlay_check_{index}", lora_for(runner, index)
+        requests.append(MadeUpRequest(req_id, prompt, outline, tuple(blocks), lora))
     if not requests:
         raise MismatchError(f"it needs {end} KV cache blocks")
     ensure_kv_cache_blocks(runner, next_block)

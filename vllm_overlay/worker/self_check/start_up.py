@@ -19,13 +19,14 @@ from vllm_overlay.worker.graphs.step import StepGraphs
 from vllm_overlay.worker.self_check.compare import tolerance_for
 from vllm_overlay.worker.self_check.drafter import check_drafter
 from vllm_overlay.worker.self_check.forward import check_ragged_graph, measure_rounding
+from vllm_overlay.worker.self_check.lora import made_up_loras
 from vllm_overlay.worker.self_check.media import check_positions
 from vllm_overlay.worker.self_check.parts import check_prepare, check_sampling
 from vllm_overlay.worker.self_check.turn import check_turn
 from vllm_overlay.worker.self_check.verdict import passes
 from vllm_overlay.worker.turn.run import TurnRunner
 
-_PREPARING, _DRAFTING = "input preparation", "drafting"
+_PREPARING, _DRAFTING, _TURN = "input preparation", "drafting", "a whole turn"
 
 
 def check_prompts(runner: GPUModelRunner) -> None:
@@ -50,7 +51,11 @@ def capture_and_check(turns: TurnRunner, check: bool) -> Capabilities:
         kinds = _capture(graphs, wanted)
     # Only now are the graphs' all-reduce buffers registered.
     if check and kinds:
-        kinds = _check(turns, kinds)
+        with made_up_loras(graphs.lora):
+            kinds = _check(turns, kinds)
+        # A batch with no LoRA in it has forward graphs of its own.
+        if kinds and graphs.lora and not passes(_TURN, _check_turn, turns, kinds[0]):
+            kinds = []
     if not kinds:
         return Capabilities(why_none=Reason.SELF_CHECK)
     failed = tuple(kind for kind in wanted if kind not in kinds)
@@ -94,9 +99,7 @@ def _check(turns: TurnRunner, kinds: list[SamplerKind]) -> list[SamplerKind]:
     if graphs.drafter and not passes(_DRAFTING, check_drafter, graphs, kinds[0]):
         return []
     kinds = [kind for kind in kinds if passes(kind, check_sampling, graphs, kind)]
-    return (
-        kinds if kinds and passes("a whole turn", _check_turn, turns, kinds[0]) else []
-    )
+    return kinds if kinds and passes(_TURN, _check_turn, turns, kinds[0]) else []
 
 
 def _check_turn(turns: TurnRunner, kind: SamplerKind) -> None:

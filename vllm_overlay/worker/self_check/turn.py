@@ -14,6 +14,7 @@ from vllm_overlay.worker.self_check.compare import (
     require_equal,
     require_near,
 )
+from vllm_overlay.worker.self_check.lora import compute_logits
 from vllm_overlay.worker.self_check.requests import MadeUpRequest, number_type
 from vllm_overlay.worker.self_check.trial import Record, Step, Trial
 from vllm_overlay.worker.turn.run import TurnRunner
@@ -108,14 +109,15 @@ def _check_hidden_states(pairs: list[_Pair], tolerance: float) -> None:
 
 def _check_greedy_tokens(runner: GPUModelRunner, pairs: list[_Pair]) -> None:
     """A row's last token is never a draft, so it is the likeliest at its position."""
-    hidden_states, token_ids = [], []
+    hidden_states, token_ids, loras = [], [], []
     for request, _, start, _, found, _ in pairs:
         if request.outline.params.temperature == 0:
             index = -1 if start < len(request.prompt) else len(found.token_ids) - 1
             hidden_states.append(found.hidden_states[index])
             token_ids.append(found.token_ids[-1:] or [-1])
+            loras.append(request.lora)
     states = torch.stack(hidden_states).to(runner.device)
-    logits = runner.model_state.compute_sample_logits(states).float().cpu()
+    logits = compute_logits(runner, states, loras).float().cpu()
     tokens = torch.tensor(token_ids)
     require_equal("token ids of rows that sample", tokens, tokens.clamp(min=0))
     slack = 0.1 * (logits.amax(dim=1) - logits.median(dim=1).values)
