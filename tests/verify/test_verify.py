@@ -13,7 +13,7 @@ from vllm_overlay.errors import OverlayError
 from vllm_overlay.verify import exact
 from vllm_overlay.verify.cases import Case, make_crowd
 from vllm_overlay.verify.compare import deviations, first_difference
-from vllm_overlay.verify.traffic import Choice, Reply
+from vllm_overlay.verify.traffic import Choice, Reply, _parse
 from vllm_overlay.verify.verdict import Subject
 
 FLAGS = [
@@ -149,3 +149,17 @@ def test_a_token_is_scored_at_its_own_position():
     scoring = Reply([], (4, 1), [(-9.0, -0.5), (-1.25, -1.25), (-2.0, -1.5)])
     found = deviations([CASE], {CASE.name: REPLY}, {f"{CASE.name}/0": scoring})
     assert [size for size, _ in found] == [0.25, 0, 0, 0.5]
+
+
+def test_a_tie_for_the_last_of_the_top_logprobs_is_no_difference():
+    def reply(**top):
+        logprobs = {"token_logprobs": [-2.0], "top_logprobs": [top]}
+        choice = dict(index=0, token_ids=[7], logprobs=logprobs, prompt_logprobs=None)
+        choice |= dict(finish_reason="length", stop_reason=None)
+        usage = dict(prompt_tokens=1, completion_tokens=1)
+        body = {"prompt": [5], "logprobs": 2}
+        return _parse(body, {"choices": [choice], "usage": usage})
+
+    within = reply(sampled=-2.0, best=-1.0)
+    assert within == reply(sampled=-2.0, best=-1.0, tied=-2.0)
+    assert within != reply(sampled=-2.0, best=-1.0, better=-1.5)

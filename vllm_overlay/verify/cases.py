@@ -84,6 +84,7 @@ def _body(
         "temperature": temperature,
         "seed": rng.randrange(1 << 30),
         "return_token_ids": True,
+        "return_tokens_as_token_ids": True,  # Two tokens can have the same text.
     }
 
 

@@ -75,7 +75,7 @@ def _parse(body: Body, reply: Any) -> Reply:
                 choice["token_ids"],
                 (choice["finish_reason"], choice["stop_reason"]),
                 logprobs["token_logprobs"],
-                [sorted(top.values()) for top in logprobs["top_logprobs"]],
+                [_likeliest(top, body["logprobs"]) for top in logprobs["top_logprobs"]],
             )
         )
     positions = reply["choices"][0]["prompt_logprobs"] or []
@@ -85,6 +85,14 @@ def _parse(body: Body, reply: Any) -> Reply:
     ]
     usage = reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]
     return Reply(choices, usage, scores)
+
+
+def _likeliest(top: dict[str, float], count: int) -> list[float]:
+    """Tokens that tie may come in any order, so only the values can be compared.
+
+    The sampled token is in `top` too, as an extra entry unless it made the cut.
+    """
+    return sorted(top.values(), reverse=True)[:count]
 
 
 def read_counts(server: Server) -> Counter[str]:
