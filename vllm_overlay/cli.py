@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_overlay.bench.command import add_bench_options, bench
+from vllm_overlay.check.command import add_check_options, check
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.series.checkout import borrow_wheel_files, build_checkout
 from vllm_overlay.series.export import export_series
@@ -198,6 +199,7 @@ def _make_parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     )
 
     _add_rebase_options(parsers[rebase])
+    add_check_options(add(check))
     add_verify_options(add(verify))
     add_bench_options(add(bench), argv)
     return parser
@@ -230,7 +232,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = _make_parser(argv)
     args, unknown = parser.parse_known_args(argv)
-    if unknown and args.run not in (bench, verify):
+    if unknown and args.run not in (bench, check, verify):
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.serve_flags = unknown
     try:

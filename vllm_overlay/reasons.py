@@ -206,6 +206,7 @@ class Reason(enum.StrEnum):
         "custom_sampler",
         Scope.BURSTS,
         "Custom logits processors, or watermarking.",
+        "Drop `--logits-processors` and `--watermark-config`.",
     )
     SHARDED_SAMPLING = (
         "sharded_sampling",
@@ -240,10 +241,13 @@ class Reason(enum.StrEnum):
     )
 
 
-def first_unmet(**conditions: object) -> Reason | None:
+def unmet(**conditions: object) -> list[Reason]:
     """Each keyword is a reason's label, and its value what avoids that reason."""
-    unmet = (label for label, is_met in conditions.items() if not is_met)
-    return next(map(reason_named, unmet), None)
+    return [reason_named(label) for label, is_met in conditions.items() if not is_met]
+
+
+def first_unmet(**conditions: object) -> Reason | None:
+    return next(iter(unmet(**conditions)), None)
 
 
 def reason_named(label: str) -> Reason:

@@ -11,7 +11,7 @@ from vllm import envs
 from vllm.sampling_params import SamplingParams
 
 from vllm_overlay.plan import NO_LOGPROBS, Processing, SamplerKind
-from vllm_overlay.reasons import Reason, first_unmet
+from vllm_overlay.reasons import Reason, first_unmet, unmet
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -56,12 +56,20 @@ _OTHER_PARAMETERS = [
 
 
 def why_config_keeps_vllms_graphs(config: "VllmConfig") -> Reason | None:
+    return next(iter(_reasons_against_graphs(config)), None)
+
+
+def why_config_is_stock(config: "VllmConfig") -> Reason | None:
+    return next(iter(reasons_against_bursts(config)), None)
+
+
+def _reasons_against_graphs(config: "VllmConfig") -> list[Reason]:
     """This is also asked while the config is built, before its graph settings are."""
     from vllm.platforms import current_platform
 
     model, parallel = config.model_config, config.parallel_config
     speculation = config.speculative_config
-    return first_unmet(
+    return unmet(
         platform=current_platform.is_cuda()
         or current_platform.get_device_name() == "host",
         not_generative=model.runner_type == "generate"
@@ -88,10 +96,10 @@ def why_config_keeps_vllms_graphs(config: "VllmConfig") -> Reason | None:
     )
 
 
-def why_config_is_stock(config: "VllmConfig") -> Reason | None:
+def reasons_against_bursts(config: "VllmConfig") -> list[Reason]:
     model, parallel = config.model_config, config.parallel_config
     observability, speculation = config.observability_config, config.speculative_config
-    return why_config_keeps_vllms_graphs(config) or first_unmet(
+    return _reasons_against_graphs(config) + unmet(
         speculation=speculation is None
         or not (
             speculation.enforce_eager
