@@ -1,5 +1,6 @@
-"""Torch versions of the MoE and FP8 layers whose vLLM kernels are compiled CUDA."""
+"""Torch versions of the layers whose vLLM kernels Triton's interpreter cannot run."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,7 +12,11 @@ from vllm.model_executor.kernels.linear.fp8.pytorch import (
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import (
+    ChunkGatedDeltaRule,
+)
 from vllm.platforms import PlatformEnum
+from vllm.v1.worker import mamba_utils
 
 from vllm_overlay.host.shims import replace
 from vllm_overlay.host.streams import kernel
@@ -21,6 +26,9 @@ def install() -> None:
     replace(_custom_ops, topk_softmax=_topk_softmax)
     replace(UnquantizedFusedMoEMethod, forward_oot=_apply_experts, is_monolithic=False)
     register_linear_kernel(_Fp8LinearKernel, PlatformEnum.OOT, "fp8")
+    replace(ChunkGatedDeltaRule, forward_native=_chunk_gated_delta_rule)
+    # Each tile of a state's copy is a program, which nearly always has nothing to do.
+    replace(mamba_utils, _TEMPORAL_TILES=1)
 
 
 class _Fp8LinearKernel(ChannelWiseTorchFp8LinearKernel):
@@ -65,3 +73,40 @@ def _apply_experts(
     gate, up = (x @ layer.w13_weight.mT).chunk(2, dim=-1)
     outputs = (torch.nn.functional.silu(gate) * up) @ layer.w2_weight.mT
     return (outputs * shares.T[:, :, None]).sum(0)
+
+
+def _chunk_gated_delta_rule(
+    layer: ChunkGatedDeltaRule,
+    *,
+    initial_state: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    use_qk_l2norm_in_kernel: bool,
+    **inputs: Any,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For prompts, whose kernel refuses float32. Decodes run vLLM's own."""
+    q, k, v, g, beta = (inputs[name][0] for name in ("q", "k", "v", "g", "beta"))
+    if use_qk_l2norm_in_kernel:
+        q, k = (torch.nn.functional.normalize(x, dim=-1) for x in (q, k))
+    states, output = initial_state.clone(), torch.empty_like(v)
+    _delta_rule(q, k, v, g, beta, cu_seqlens, states, output)
+    return output[None], states
+
+
+@kernel
+def _delta_rule(
+    q: torch.Tensor,  # [num_tokens, num_key_heads, key_size]
+    k: torch.Tensor,  # shaped like `q`
+    v: torch.Tensor,  # [num_tokens, num_heads, value_size]
+    log_decays: torch.Tensor,  # [num_tokens, num_heads]
+    betas: torch.Tensor,  # [num_tokens, num_heads]
+    query_start_loc: torch.Tensor,  # [num_reqs + 1]
+    states: torch.Tensor,  # [num_reqs, num_heads, value_size, key_size]
+    output: torch.Tensor,  # shaped like `v`
+) -> None:
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1)[..., None] for x in (q, k))
+    for state, span in zip(states, pairwise(query_start_loc.tolist())):
+        for i in range(*span):
+            state *= log_decays[i, :, None, None].exp()
+            error = v[i, ..., None] - state @ k[i]
+            state += betas[i, :, None, None] * error @ k[i].mT
+            output[i] = (state @ q[i])[..., 0] * k.shape[2] ** -0.5
