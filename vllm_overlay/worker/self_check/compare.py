@@ -36,6 +36,17 @@ def distances(
     return gaps.where(is_finite, 0)
 
 
+def state_distance(
+    found: torch.Tensor,  # [num_blocks, width]
+    expected: torch.Tensor,  # [num_blocks, width]
+) -> torch.Tensor:  # [1]
+    """That of the worst block, as a share of its size. Most blocks are still empty."""
+    found, expected = found.float(), expected.float()
+    sizes = found.norm(dim=1).maximum(expected.norm(dim=1)).clamp(min=1e-30)
+    gaps = ((found - expected).norm(dim=1) / sizes).nan_to_num(torch.inf)
+    return gaps.where(expected.isfinite().all(dim=1), 0).amax(dim=0, keepdim=True)
+
+
 def require_near(name: str, gaps: torch.Tensor, tolerance: float) -> None:
     """Rounding can send one token to another expert, so only a majority counts."""
     if len(gaps) > 1 and (gap := float(gaps.median())) > tolerance:

@@ -11,6 +11,7 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.request import Request
 from vllm.v1.worker.extensible_kv_cache import (
     ensure_kv_cache_blocks,
@@ -22,6 +23,7 @@ from vllm_overlay.worker.self_check.compare import MismatchError
 from vllm_overlay.worker.self_check.lora import lora_for
 
 _LAYERS_READ = 4  # of each KV cache group, and its last
+_STATE_VALUES_READ = 4096  # from a block, at least
 _FP8_TYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
@@ -65,8 +67,11 @@ def make_requests(
     ordinary_ids = range(min(16, runner.vocab_size - 1), min(runner.vocab_size, 4096))
     for index, outline in enumerate(outlines):
         blocks, end = [], next_block
-        for block_size in runner.block_tables.block_sizes:
-            blocks.append(range(end, end := end + cdiv(outline.max_len, block_size)))
+        for group in runner.kv_cache_config.kv_cache_groups:
+            size = cdiv(outline.max_len, group.block_size)
+            if group.manager_cls is MambaManager:  # Each draft has a state of its own.
+                size += runner.decode_query_len - 1
+            blocks.append(range(end, end := end + size))
         if end > num_committable_kv_blocks(runner):
             break
         prompt, next_block = rng.choices(ordinary_ids, k=outline.prompt_len), end
@@ -85,7 +90,7 @@ def on_clean_blocks(
     """Afterwards the requests are finished, and their blocks zero again."""
 
     def clean() -> None:
-        for group, names in enumerate(_layer_names(runner)):
+        for group, names in _layer_names(runner).items():
             first, last = (requests[i].blocks[group] for i in (0, -1))
             for name in names:
                 _pages(runner, group, name, range(first.start, last.stop)).zero_()
@@ -108,11 +113,35 @@ def finish(runner: GPUModelRunner, req_ids: Sequence[str]) -> None:
 def read_kv(runner: GPUModelRunner, request: MadeUpRequest) -> dict[str, torch.Tensor]:
     """A few layers' KV, the drafter's last among them, as [num_slots, width]."""
     found = {}
-    for group, names in enumerate(_layer_names(runner)):
+    for group, names in _layer_names(runner, is_recurrent=False).items():
         for name in [*names[:: cdiv(len(names), _LAYERS_READ)], names[-1]]:
             pages = _pages(runner, group, name, request.blocks[group])
             found[name] = pages.transpose(1, 2).flatten(0, 1).flatten(1).cpu()
     return found
+
+
+def read_states(
+    runner: GPUModelRunner, request: MadeUpRequest
+) -> dict[str, torch.Tensor]:
+    """A sample of each recurrent group's states, as [num_blocks, width].
+
+    A group's layers share their blocks' numbers, and its first has the least rounding.
+    """
+    found, layers = {}, runner.compilation_config.static_forward_context
+    for group, (name, *_) in _layer_names(runner, is_recurrent=True).items():
+        blocks = request.blocks[group]
+        for index, state in enumerate(layers[name].kv_cache):
+            values = state[blocks.start : blocks.stop].flatten(1)
+            stride = values.shape[1] // _STATE_VALUES_READ | 1
+            found[f"state {index} of {name}"] = values[:, ::stride].cpu()
+    return found
+
+
+def largest_block(runner: GPUModelRunner) -> int:
+    """Among the groups whose block depends on a token's position."""
+    kind = None if runner.cache_config.enable_prefix_caching else False
+    sizes = runner.block_tables.block_sizes
+    return max(sizes[group] for group in _layer_names(runner, is_recurrent=kind))
 
 
 def number_type(runner: GPUModelRunner, kv: torch.Tensor) -> torch.dtype | None:
@@ -122,8 +151,15 @@ def number_type(runner: GPUModelRunner, kv: torch.Tensor) -> torch.dtype | None:
     return kv.dtype if kv.is_floating_point() else None
 
 
-def _layer_names(runner: GPUModelRunner) -> list[list[str]]:
-    return [group.layer_names for group in runner.kv_cache_config.kv_cache_groups]
+def _layer_names(
+    runner: GPUModelRunner, is_recurrent: bool | None = None
+) -> dict[int, list[str]]:
+    """By KV cache group: all of them, or those of one kind."""
+    return {
+        index: group.layer_names
+        for index, group in enumerate(runner.kv_cache_config.kv_cache_groups)
+        if is_recurrent in (None, group.manager_cls is MambaManager)
+    }
 
 
 def _pages(
@@ -132,4 +168,6 @@ def _pages(
     cache = runner.kv_caches_by_layer[name]
     # A kernel may see each block as several smaller pages.
     pages_per_block = runner.block_tables.block_sizes[group] // cache.shape[2]
+    if group in _layer_names(runner, is_recurrent=True):
+        pages_per_block = 1
     return cache[blocks.start * pages_per_block : blocks.stop * pages_per_block]

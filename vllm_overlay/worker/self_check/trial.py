@@ -20,9 +20,11 @@ from vllm_overlay.worker.graphs.step import StagedBatch
 from vllm_overlay.worker.self_check.compare import MismatchError
 from vllm_overlay.worker.self_check.requests import (
     Outline,
+    largest_block,
     make_requests,
     on_clean_blocks,
     read_kv,
+    read_states,
 )
 from vllm_overlay.worker.turn.run import TurnRunner
 
@@ -37,6 +39,7 @@ class Record(NamedTuple):
     hidden_states: torch.Tensor  # [query_len, hidden_size]
     drafts: torch.Tensor  # [num_drafts], for the next step
     kv: dict[str, torch.Tensor]  # by layer, [num_slots, width]
+    states: dict[str, torch.Tensor]  # recurrent ones by name, [num_blocks, width]
     token_ids: list[int]  # sampled
 
 
@@ -65,7 +68,7 @@ class Trial:
             raise MismatchError(f"it needs a max_model_len of {3 * length + 2}")
         growth = (self.burst_steps + 2) * length
         # The first request's block ends in the burst's second step, or soon after.
-        first = max(runner.block_tables.block_sizes) - 1 - length
+        first = largest_block(runner) - 1 - length
         share = self._graphs.max_step_tokens // num_rows - self._graphs.draft_slots
         outlines = []
         for row, wanted in enumerate([first, *_SHORT_PROMPTS][:num_rows]):
@@ -188,6 +191,7 @@ class Trial:
                 by_row[row],
                 states.draft_tokens[states.req_id_to_index[req_id]].cpu(),
                 read_kv(self._runner, requests[req_id]),
+                read_states(self._runner, requests[req_id]),
                 [],
             )
             for row, req_id in enumerate(req_ids)

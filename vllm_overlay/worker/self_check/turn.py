@@ -1,4 +1,4 @@
-"""Judges the trial turn: its inputs, hidden states, tokens, KV and drafts."""
+"""Judges the trial turn: inputs, hidden states, tokens, KV, recurrent state, drafts."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -13,6 +13,7 @@ from vllm_overlay.worker.self_check.compare import (
     distances,
     require_equal,
     require_near,
+    state_distance,
 )
 from vllm_overlay.worker.self_check.lora import compute_logits
 from vllm_overlay.worker.self_check.requests import MadeUpRequest, number_type
@@ -46,6 +47,7 @@ def check_turn(turns: TurnRunner, kind: SamplerKind, tolerance: float) -> None:
             )
     _check_hidden_states(pairs, tolerance)
     _check_kv(runner, pairs, tolerance)
+    _check_states(runner, pairs, tolerance)
     if trial.parks:
         _check_parked([each[trial.parks] for each in found[-trial.burst_steps :]])
     # Ragged steps and bursts have draft graphs of their own. Once a row has reached its
@@ -131,9 +133,8 @@ def _check_greedy_tokens(runner: GPUModelRunner, pairs: list[_Pair]) -> None:
 def _check_kv(runner: GPUModelRunner, pairs: list[_Pair], tolerance: float) -> None:
     for before, pair in pairwise(pairs):
         if before.request is pair.request:
-            _require_unchanged(
-                "an earlier token's", before.found, pair.found, pair.start
-            )
+            old, new = before.found.kv, pair.found.kv
+            _require_unchanged("KV of", "an earlier token's", old, new, pair.start)
     for layer, kv in pairs[0].found.kv.items():
         if dtype := number_type(runner, kv):
             gaps = _gaps(
@@ -143,20 +144,40 @@ def _check_kv(runner: GPUModelRunner, pairs: list[_Pair], tolerance: float) -> N
             _require_near_in_groups(f"KV of {layer}", pairs, gaps, tolerance)
 
 
+def _check_states(runner: GPUModelRunner, pairs: list[_Pair], tolerance: float) -> None:
+    for name in pairs[0].found.states:
+        gaps = [
+            state_distance(p.found.states[name], p.expected.states[name]) for p in pairs
+        ]
+        _require_near_in_groups(f"recurrent {name}", pairs, gaps, tolerance)
+    # A block that a request has left is one that the prefix cache may hand to others.
+    for before, pair in pairwise(pairs):
+        if before.request is pair.request and pair.found.states:
+            num_left = pair.start // (runner.cache_config.mamba_block_size or 1)
+            old, new = before.found.states, pair.found.states
+            _require_unchanged("recurrent", "an earlier block's", old, new, num_left)
+
+
 def _check_parked(burst: list[Record]) -> None:
+    first, whose = burst[0], "a parked row's"
     for record in burst[1:]:
-        _require_unchanged("a parked row's", burst[0], record, None)
+        _require_unchanged("KV of", whose, first.kv, record.kv, None)
+        _require_unchanged("recurrent", whose, first.states, record.states, None)
         num_tokens = torch.tensor(len(record.token_ids))
         require_equal("a parked row's number of tokens", num_tokens, 0 * num_tokens)
 
 
 def _require_unchanged(
-    whose: str, before: Record, after: Record, num_slots: int | None
+    kind: str,
+    whose: str,
+    before: dict[str, torch.Tensor],
+    after: dict[str, torch.Tensor],
+    num_rows: int | None,
 ) -> None:
-    for layer, kv in before.kv.items():
-        old, new = (x[:num_slots].view(torch.uint8) for x in (kv, after.kv[layer]))
+    for name in before:
+        old, new = (each[name][:num_rows].view(torch.uint8) for each in (before, after))
         if not torch.equal(old, new):
-            raise MismatchError(f"KV of {layer}: the graph wrote to {whose}")
+            raise MismatchError(f"{kind} {name}: the graph wrote to {whose}")
 
 
 def _check_drafts(pairs: list[_Pair]) -> None:
