@@ -29,14 +29,16 @@ class Preparer:
         self._adapters, self._slots = adapters, slots
 
     def work_for(self, shape: Shape) -> Callable[[], None]:
-        return functools.partial(self._prepare, dummy_batch(self.runner, shape))
+        batch = dummy_batch(self.runner, shape)
+        batch.idx_mapping = self.buffers.live_idx_mapping[: batch.num_reqs]
+        return functools.partial(self._prepare, batch)
 
     def _prepare(self, batch: InputBatch) -> None:
         runner, buffers, slots = self.runner, self.buffers, self._slots
         num_tokens = batch.num_tokens_after_padding
         begin_step(buffers, slots, runner.req_states, runner.input_buffers, num_tokens)
         slot_mappings = runner.block_tables.compute_slot_mappings(
-            buffers.live_idx_mapping[: batch.num_reqs_after_padding],
+            batch.idx_mapping,
             batch.query_start_loc,
             batch.positions,
             num_tokens_padded=num_tokens,
