@@ -110,8 +110,8 @@ class Reason(enum.StrEnum):
     MODEL_TYPE = (
         "model_type",
         Scope.SERVER,
-        "The model keeps state of its own: Mamba hybrids, encoder-decoders, realtime "
-        "and engram models.",
+        "The model keeps state that no adapter serves: Mamba1, KDA and other recurrent "
+        "layers, encoder-decoders, realtime and engram models.",
     )
     ATTENTION_BACKEND = (
         "attention_backend",
@@ -122,7 +122,8 @@ class Reason(enum.StrEnum):
     KV_CACHE_TYPE = (
         "kv_cache_type",
         Scope.SERVER,
-        "KV is neither full nor sliding-window, or KV-sharing fast prefill is on.",
+        "KV is neither full, sliding-window nor a recurrent state, KV-sharing fast "
+        "prefill is on, or the state has ReplaySSM, 8 bits or FlashInfer's kernels.",
     )
     SYNC_SCHEDULING = (
         "sync_scheduling",

@@ -203,7 +203,9 @@ def test_a_mamba_hybrid_sees_only_decodes_in_a_graph(models):
     jobs += [greedy([8], 3, arrives=60), greedy([9] * 49, 2, arrives=70)]
     with Engine(models("mamba"), overlay="0", enforce_eager=True) as engine:
         expected = engine.run(jobs)
-    with Engine(models("mamba"), overlay="1") as engine:
+    # A custom scheduler turns bursts off, so vLLM builds every step's metadata.
+    options = {"scheduler_cls": "vllm.v1.core.sched.async_scheduler.AsyncScheduler"}
+    with Engine(models("mamba"), overlay="1", **options) as engine:
         run, forwards, prefill_counts = engine.call(_run_noting_mamba_metadata, jobs)
     assert_same_output(jobs, run, expected)
     assert_only_decodes_get_decode_graphs(forwards)
@@ -211,4 +213,4 @@ def test_a_mamba_hybrid_sees_only_decodes_in_a_graph(models):
         assert graph == "none" or (graph, num_prefills) == ("decode", 0), rows
     assert ([Row(1, 0, 48, True)], "decode") in forwards
     assert ([Row(1, 0, 0, True)], "none") in forwards
-    assert run.stock_reasons == {"model_type", "no_ragged_graphs"}
+    assert run.stock_reasons == {"custom_scheduler", "no_ragged_graphs"}

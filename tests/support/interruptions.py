@@ -39,7 +39,7 @@ def _run_interrupted(llm, jobs, interrupt, num_steps):
             steps_left -= 1 + later.get(req_id, 0)
         return turn
 
-    def pace():
+    def pace(_):
         return Pace(*[min(steps_left, STEPS) if steps_left > 0 else STEPS] * 2)
 
     def after_step(llm, step):

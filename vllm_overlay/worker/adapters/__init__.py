@@ -11,11 +11,17 @@ from vllm_overlay.reasons import Reason
 from vllm_overlay.worker.adapters.base import Adapter, AttentionAdapter, StateAdapter
 from vllm_overlay.worker.adapters.default_state import DefaultState
 from vllm_overlay.worker.adapters.flash_attention import FlashAttention
+from vllm_overlay.worker.adapters.hybrid_state import HybridState
 from vllm_overlay.worker.adapters.lora import Lora
+from vllm_overlay.worker.adapters.recurrent_layers import RecurrentLayers
 from vllm_overlay.worker.adapters.triton_attention import TritonAttention
 
-_STATES: tuple[type[StateAdapter], ...] = (DefaultState,)
-_BACKENDS: tuple[type[AttentionAdapter], ...] = (FlashAttention, TritonAttention)
+_STATES: tuple[type[StateAdapter], ...] = (DefaultState, HybridState)
+_BACKENDS: tuple[type[AttentionAdapter], ...] = (
+    FlashAttention,
+    TritonAttention,
+    RecurrentLayers,
+)
 
 
 class Adapters(NamedTuple):

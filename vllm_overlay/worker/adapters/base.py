@@ -76,3 +76,9 @@ class StateAdapter(Adapter):
     def position_deltas(self) -> np.ndarray | None:
         """A host array by request slot, copied to `StepInputs` at admission."""
         return None
+
+    def before_sampling(self, live_slots: torch.Tensor) -> None:
+        """The device's work after each forward pass. It is captured.
+
+        `live_slots` is [num_rows], with -1 for padding and parked rows.
+        """

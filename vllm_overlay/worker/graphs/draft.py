@@ -16,7 +16,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import (
     AttentionState,
     prepare_inputs_to_capture,
 )
-from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.input_batch import InputBatch, post_update
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
@@ -110,8 +110,21 @@ class DraftGraphs:
             is_profile=True,  # This keeps it from replaying graphs of its own.
         )
         # With nothing sampled, this only stores the drafts, and skips parked rows.
-        runner.postprocess_sampled(
-            batch.idx_mapping, drafts, buffers.zeros, buffers.zeros, draft_tokens=drafts
+        # `postprocess_sampled` would also reset a hybrid's count of accepted drafts.
+        states = runner.req_states
+        post_update(
+            batch.idx_mapping,
+            states.num_computed_tokens.gpu,
+            states.last_sampled_tokens,
+            output_bin_counts=None,
+            sampled_tokens=drafts,
+            num_sampled=buffers.zeros,
+            num_rejected=buffers.zeros,
+            query_start_loc=None,
+            all_token_ids=states.all_token_ids.gpu,
+            total_len=states.total_len.gpu,
+            draft_tokens=drafts,
+            draft_tokens_out=states.draft_tokens,
         )
 
 

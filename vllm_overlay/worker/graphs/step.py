@@ -188,12 +188,16 @@ class StepGraphs:
         sizes = sizes_for(kind, map(rows_of, self.shapes))
         assert self.manager.hidden_states is not None
         self.manager.hidden_states.normal_()
-        self._warm_up(functools.partial(self._sampler.sample, kind, sizes[0]))
+        self._warm_up(functools.partial(self._sample, kind, sizes[0]))
         # The smaller graphs reuse the largest one's memory.
         for size in reversed(sizes):
-            work = functools.partial(self._sampler.sample, kind, size)
+            work = functools.partial(self._sample, kind, size)
             self._sample_graphs[kind, size] = self._keeper.capture(work)
         self.sample_sizes[kind] = sizes
+
+    def _sample(self, kind: SamplerKind, num_rows: int) -> None:
+        self._adapters.state.before_sampling(self.buffers.live_idx_mapping[:num_rows])
+        self._sampler.sample(kind, num_rows)
 
     def _warm_up(self, work: Callable[[], None]) -> None:
         """Compile kernels and allocate workspaces outside the capture."""
