@@ -11,10 +11,20 @@ from vllm.utils.math_utils import round_up
 if TYPE_CHECKING:
     from vllm.config import CompilationConfig, VllmConfig
 
-# The host takes about 1.2 ms to launch a layer with no graph, in which time a Hopper
-# GPU does this many multiply-adds. Past that, a graph cannot help.
-_WORK_PER_LAUNCHED_LAYER = 3e11
 _MIN_TOKENS = 512  # vLLM's own limit
+
+
+def _work_per_launched_layer() -> float:
+    """The GPU's multiply-adds in the 1.2 ms that the host takes to launch a layer.
+
+    Past that, a graph cannot help. Each figure follows from a card's rated speed.
+    """
+    from vllm.platforms import current_platform
+
+    capability = current_platform.get_device_capability()
+    if capability is None or capability.major in (9, 10):  # H100
+        return 3e11
+    return 1e11 if capability.to_int() == 80 else 5e10  # A100, or else an RTX 4090
 
 
 def _layer_widths(config: "VllmConfig") -> tuple[int, int]:
@@ -51,7 +61,7 @@ def bytes_per_token(config: "VllmConfig") -> int:
 
 def max_graph_tokens(config: "VllmConfig") -> int:
     """The batch size up to which the host, and not the GPU, would set the step time."""
-    num_tokens = round_up(int(_WORK_PER_LAUNCHED_LAYER / work_per_token(config)), 256)
+    num_tokens = round_up(int(_work_per_launched_layer() / work_per_token(config)), 256)
     return min(
         max(num_tokens, _MIN_TOKENS), config.scheduler_config.max_num_batched_tokens
     )
@@ -73,6 +83,8 @@ def apply_graph_defaults(config: "VllmConfig") -> None:
     if (
         compilation.cudagraph_capture_sizes is not None
         or compilation.max_cudagraph_capture_size is not None
+        # FlashAttention MLA's split buffers grow with the largest graph, to gigabytes.
+        or config.model_config.use_mla
     ):
         return
     num_tokens = max_graph_tokens(config)

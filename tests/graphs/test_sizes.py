@@ -35,10 +35,11 @@ def save(model, folder):
     model.save_pretrained(folder)
 
 
-def _config_on_hopper(folder, options, extension=None):
+def _config_on_hopper(folder, options, extension=None, capability=(9, 0)):
     from vllm import EngineArgs, plugins
     from vllm.config.compilation import CUDAGraphCaptureDefaults
     from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
 
     options = (
         dict(max_num_seqs=256, max_num_batched_tokens=8192, max_model_len=2048)
@@ -50,6 +51,11 @@ def _config_on_hopper(folder, options, extension=None):
             type(current_platform),
             "get_cudagraph_capture_defaults",
             return_value=hopper,
+        ),
+        patch.object(
+            type(current_platform),
+            "get_device_capability",
+            return_value=DeviceCapability(*capability),
         ),
         patch.object(
             plugins, "_engine_extension", extension or plugins.get_engine_extension()
@@ -109,6 +115,25 @@ def _resolve_on_hopper(llm, folder, options):
 def test_defaults(overlay, tmp_path, model, options, expected):
     save(model, tmp_path)
     assert overlay.call(_resolve_on_hopper, str(tmp_path), options) == expected
+
+
+def _max_tokens_by_card(llm, folder):
+    return [
+        _config_on_hopper(
+            folder, {}, capability=capability
+        ).compilation_config.max_prefill_cudagraph_capture_tokens
+        for capability in [(8, 0), (8, 9), (12, 0)]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [(SMALL, [7424, 3840, 3840]), (MEDIUM, [512] * 3)],
+    ids=["small", "medium"],
+)
+def test_a_slower_card_gets_fewer_graphs(overlay, tmp_path, model, expected):
+    save(model, tmp_path)
+    assert overlay.call(_max_tokens_by_card, str(tmp_path)) == expected
 
 
 def _graph_sizes(llm, folder, options):

@@ -64,6 +64,7 @@ def environment(card="h100", values=True):
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
         "VLLM_USE_DEEP_GEMM": "0",
         "FLASHINFER_NO_DOWNLOAD": "1",
+        "VLLM_HAS_FLASHINFER_CUBIN": "1",  # Or vLLM asks NVIDIA's server for them.
         # Or vLLM reports usage, and probes for its own address.
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",

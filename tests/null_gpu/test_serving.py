@@ -29,7 +29,7 @@ slow = pytest.mark.release
         "h100",
         pytest.param("h100-eagle3", marks=slow),
         pytest.param("h100-fp8-kv", marks=slow),
-        pytest.param("a100", marks=slow),
+        pytest.param("a100", marks=pytest.mark.extended),
     ],
 )
 def deployment(request):
@@ -55,8 +55,7 @@ def chat(server, deployment, **body):
     reply = json.loads(server.request("/v1/chat/completions", body))
     counts = read_counts(server) - before
     assert counts["graph"] > 2 * counts["vllm_overlay_turns_total"] > 0
-    # FlashAttention 2 has no graph for the prompt's step.
-    assert counts["stock"] == (deployment == "a100")
+    assert counts["stock"] == 0
     assert (counts["vllm:spec_decode_num_drafts_total"] > 0) == ("eagle3" in deployment)
     return reply
 

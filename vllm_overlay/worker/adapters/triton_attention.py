@@ -12,6 +12,8 @@ class TritonAttention(AttentionAdapter):
     A parked row has no KV slot, so it only reads its own first tokens.
     """
 
+    has_ragged_graphs = True
+
     @classmethod
     def serves(cls, group: AttentionGroup) -> bool:
-        return type(group.get_metadata_builder(0)) is TritonAttentionMetadataBuilder
+        return group.backend.get_builder_cls() is TritonAttentionMetadataBuilder

@@ -1,6 +1,6 @@
 """vLLM's graphs of the forward pass, and which of the ragged ones are kept."""
 
-from typing import Any
+import dataclasses
 
 import torch
 from vllm.config import CUDAGraphMode
@@ -14,8 +14,11 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_overlay.graph_sizes import bytes_per_token, without_sizes
 from vllm_overlay.log import logger
+from vllm_overlay.worker.adapters import Adapters, find_adapters
 
 Shape = BatchExecutionDescriptor
+
+_FEWER_ROWS = 32, 256, 2048
 
 
 def is_ragged(shape: Shape) -> bool:
@@ -77,6 +80,38 @@ def size_drafters_graphs(runner: GPUModelRunner) -> None:
             runner.speculator.init_cudagraph_manager(manager_of(runner).cudagraph_mode)
 
 
+class _ManagerWithFewerRows(ModelCudaGraphManager):
+    """Has each ragged graph again for fewer rows, and prefers the fewest that fit."""
+
+    def _init_candidates(self) -> None:
+        super()._init_candidates()
+        for shapes in self._candidates.values():
+            shapes[:0] = self._with_fewer_rows(shapes)
+        shapes = self._capture_descs[CUDAGraphMode.FULL]
+        shapes += self._with_fewer_rows(shapes)
+        shapes.sort(key=lambda shape: -shape.num_tokens)
+
+    def _with_fewer_rows(self, shapes: list[Shape]) -> list[Shape]:
+        max_len = self.vllm_config.model_config.max_model_len
+        return [
+            dataclasses.replace(shape, num_reqs=num_rows)
+            for shape in filter(is_ragged, shapes)
+            for num_rows in _FEWER_ROWS
+            if num_rows < rows_of(shape) and shape.num_tokens <= num_rows * max_len
+        ]
+
+
+def fit_ragged_graphs_to_backends(runner: GPUModelRunner) -> None:
+    if manager_of(runner).cudagraph_mode != CUDAGraphMode.FULL_AND_RAGGED:
+        return
+    adapters = find_adapters(runner)
+    assert isinstance(adapters, Adapters)
+    for adapter in adapters.attention:
+        adapter.before_ragged_graphs()
+    if any(adapter.pays_for_spare_rows() for adapter in adapters.attention):
+        _replace_manager(runner, _ManagerWithFewerRows)
+
+
 def drop_graphs_that_do_not_fit(runner: GPUModelRunner) -> None:
     """Beforehand, since a rank that failed in a capture would hang the others."""
     torch.accelerator.empty_cache()
@@ -94,13 +129,17 @@ def drop_graphs_that_do_not_fit(runner: GPUModelRunner) -> None:
         limit,
         int(free) >> 20,
     )
-    manager: Any = runner.cudagraph_manager
     with without_sizes(runner.compilation_config, too_large):
-        runner.cudagraph_manager = type(manager)(
-            runner.vllm_config,
-            runner.device,
-            manager.cudagraph_mode,
-            manager.decode_max_reqs,
-            manager.lora_capture_cases,
-        )
+        _replace_manager(runner, type(manager_of(runner)))
         size_drafters_graphs(runner)
+
+
+def _replace_manager(runner: GPUModelRunner, cls: type[ModelCudaGraphManager]) -> None:
+    old = manager_of(runner)
+    runner.cudagraph_manager = cls(
+        runner.vllm_config,
+        runner.device,
+        old.cudagraph_mode,
+        old.decode_max_reqs,
+        old.lora_capture_cases,
+    )
