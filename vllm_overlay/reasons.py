@@ -47,8 +47,8 @@ class Reason(enum.StrEnum):
         Scope.FORWARD,
         "The step is not a plain decode, and the backend, model or mode has no ragged "
         "graphs.",
-        "`--attention-backend TRITON_ATTN`, or FlashAttention 3. Leave `cudagraph_mode`"
-        " unset.",
+        "`--attention-backend FLASH_ATTN` or `TRITON_ATTN`. Leave `cudagraph_mode` "
+        "unset.",
     )
     BATCH_SIZE = (
         "batch_size",

@@ -30,7 +30,7 @@ def counts():
 
 @contextlib.contextmanager
 def trace(path):
-    """Writes each launch to a file, with a graph's kernels indented under it."""
+    """Writes each launch and its grid to a file. A graph's are indented under it."""
     _library.nullTrace(os.fsencode(path))
     yield
     _library.nullTrace(None)

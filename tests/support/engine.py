@@ -125,8 +125,8 @@ def _start(model, env, before, options):
     from vllm import LLM
     from vllm.platforms import current_platform
 
-    # Elsewhere the default backend has no ragged graphs.
-    if current_platform.is_cuda() and not current_platform.is_device_capability(90):
+    # There the default backend has no ragged graphs.
+    if current_platform.is_cuda() and current_platform.is_device_capability_family(100):
         options = {"attention_config": {"backend": "TRITON_ATTN"}} | options
     if not current_platform.is_cuda():
         gc.collect = lambda *_: 0  # Collections are a third of a tiny start-up.

@@ -29,7 +29,11 @@ def _adapters_for_graphs(runner: GPUModelRunner) -> Adapters | Reason:
 
 def allows_ragged_graphs(runner: GPUModelRunner) -> bool:
     adapters = _adapters_for_graphs(runner)
-    return isinstance(adapters, Adapters) and adapters.state.allows_ragged_graphs()
+    return (
+        isinstance(adapters, Adapters)
+        and adapters.state.allows_ragged_graphs()
+        and all(adapter.has_ragged_graphs for adapter in adapters.attention)
+    )
 
 
 def adapters_for_bursts(runner: GPUModelRunner) -> Adapters | Reason:

@@ -145,6 +145,8 @@ class OverlayRunner(GPUModelRunner):
     # Start-up and shutdown
 
     def supports_ragged_cudagraphs(self, support: AttentionCGSupport) -> bool:
+        if self._chooses_graphs and support == AttentionCGSupport.UNIFORM_BATCH:
+            support = AttentionCGSupport.ALWAYS  # The adapters decide.
         return super().supports_ragged_cudagraphs(support) and allows_ragged_graphs(
             self
         )
@@ -154,6 +156,7 @@ class OverlayRunner(GPUModelRunner):
         if self.ubatch_runner is not None:
             self.ubatch_runner.plan_slices = self._splitter.plan_slices
         if self._chooses_graphs:
+            forward.fit_ragged_graphs_to_backends(self)
             forward.size_drafters_graphs(self)
 
     @torch.inference_mode()

@@ -5,7 +5,9 @@ To support another, write its adapter and list it here.
 
 from typing import NamedTuple
 
+from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_overlay.reasons import Reason
 from vllm_overlay.worker.adapters.base import Adapter, AttentionAdapter, StateAdapter
@@ -36,12 +38,18 @@ class Adapters(NamedTuple):
         return list(filter(None, [*self.attention, self.lora, self.state]))
 
 
+def can_burst(group: AttentionGroup, config: VllmConfig) -> bool:
+    return any(
+        cls.serves(group) and cls.serves_config(group, config) for cls in _BACKENDS
+    )
+
+
 def find_adapters(runner: GPUModelRunner) -> Adapters | Reason:
     state = next((cls(runner) for cls in _STATES if cls.serves(runner)), None)
     if state is None:
         return Reason.MODEL_TYPE
     groups = [group for each in runner.attn_groups for group in each]
-    if not all(any(cls.serves(group) for cls in _BACKENDS) for group in groups):
+    if not all(can_burst(group, runner.vllm_config) for group in groups):
         return Reason.ATTENTION_BACKEND
     if not state.serves_kv_cache():
         return Reason.KV_CACHE_TYPE

@@ -1,11 +1,11 @@
 """What an adapter tells the graphs of a step."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from vllm.config import CUDAGraphMode
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.utils import AttentionGroup
@@ -42,9 +42,23 @@ class Adapter(ABC):
 class AttentionAdapter(Adapter):
     """For the layers of one backend."""
 
+    has_ragged_graphs: ClassVar[bool] = False
+
     @classmethod
     @abstractmethod
     def serves(cls, group: AttentionGroup) -> bool: ...
+
+    @classmethod
+    def serves_config(cls, group: AttentionGroup, config: VllmConfig) -> bool:
+        """Of a group that it serves. Neither of the two needs a live builder."""
+        return True
+
+    def before_ragged_graphs(self) -> None:
+        """Called before vLLM captures them, with or without bursts."""
+
+    def pays_for_spare_rows(self) -> bool:
+        """Whether ragged graphs should also come with fewer rows than the most."""
+        return False
 
     def prepare(self, inputs: StepInputs) -> None:
         """Builds vLLM's metadata, for whatever that refreshes on the device."""
