@@ -1,10 +1,9 @@
-"""Seeded prompts with media, and jobs for them."""
+"""Seeded prompts with media."""
 
 import numpy as np
 import torch
 from PIL import Image
 
-from tests.support.engine import Job
 from tests.support.models import TEXT
 
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -45,9 +44,3 @@ def embeddings(seed, length=7):
     generator = torch.Generator().manual_seed(seed)
     values = torch.randn(length, TEXT["hidden_size"], generator=generator)
     return {"prompt_embeds": 0.2 * values}
-
-
-def sampled(prompt, max_tokens, arrives=0, seed=0):
-    """So hot that a random drafter is often right."""
-    params = dict(temperature=2, seed=seed, logprobs=1, ignore_eos=True)
-    return Job(prompt, params | {"max_tokens": max_tokens}, arrives)

@@ -4,13 +4,14 @@ import pytest
 import torch
 import transformers as hf
 
-from tests.media.prompts import OPTIONS, embeddings, image, sampled, video
+from tests.media.prompts import OPTIONS, embeddings, image, video
 from tests.support.engine import Engine, assert_same, core_of, runner_of
 from tests.support.interruptions import (
     STEPS,
     check_abort,
     check_preemption,
     check_stops,
+    sampled,
 )
 from tests.support.mixes import greedy, random_mix
 

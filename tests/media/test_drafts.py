@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import transformers as hf
 
-from tests.media.prompts import OPTIONS, image, sampled
+from tests.media.prompts import OPTIONS, image
 from tests.support.drafters import drafting_engine
 from tests.support.engine import runner_of
 from tests.support.interruptions import (
@@ -14,6 +14,7 @@ from tests.support.interruptions import (
     check_abort,
     check_preemption,
     check_stops,
+    sampled,
 )
 from tests.support.models import TEXT
 

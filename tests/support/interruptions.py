@@ -7,10 +7,16 @@ drafts are the same, and with them every seeded sample and acceptance count.
 import dataclasses
 from unittest.mock import patch
 
-from tests.support.engine import assert_same, core_of, run_jobs
+from tests.support.engine import Job, assert_same, core_of, run_jobs
 from vllm_overlay.scheduler.planning import Pace
 
 STEPS = 3
+
+
+def sampled(prompt, max_tokens, arrives=0, seed=0):
+    """So hot that a random drafter is often right."""
+    params = dict(temperature=2, seed=seed, logprobs=1, ignore_eos=True)
+    return Job(prompt, params | {"max_tokens": max_tokens}, arrives)
 
 
 def _abort(llm, request):

@@ -1,6 +1,7 @@
 """Paged attention in plain torch, on the Triton backend's metadata and cache.
 
-Causal attention, windowed or not, runs here. The rest runs the real kernel, slowly.
+Attention that is causal or not, and windowed or not, runs here.
+The rest runs the real kernel, slowly.
 """
 
 from typing import Any
@@ -38,8 +39,9 @@ def attend(
     seq_lens: torch.Tensor,  # [num_reqs]
     block_table: torch.Tensor,  # [num_reqs, max_num_blocks]
     max_seq_len: int,
-    window: int,  # earlier tokens that a query sees, or -1 for all
+    window: int,  # how far a query sees, or -1 for no limit
     scale: float,
+    is_causal: bool = True,
 ) -> None:
     starts, block_size = query_start_loc.tolist(), cache.shape[2]
     for start, end, length, blocks in zip(
@@ -57,7 +59,8 @@ def attend(
         entries = cache[blocks[keys // block_size], :, keys % block_size]
         key, value = entries.transpose(0, 1)[None].chunk(2, dim=-1)
         distance = torch.arange(first_query, length)[:, None] - keys
-        visible = (distance >= 0) & (distance <= (length if window < 0 else window))
+        reach = length if window < 0 else window
+        visible = (distance >= (0 if is_causal else -reach)) & (distance <= reach)
         output[start:end] = torch.nn.functional.scaled_dot_product_attention(
             query[None, start:end].transpose(1, 2),
             key,
@@ -96,7 +99,7 @@ class HostAttentionImpl(TritonAttentionImpl):
         if not (
             self._is_plain
             and meta is not None
-            and meta.causal is True
+            and isinstance(meta.causal, bool)
             and meta.mm_prefix_range_tensor is None
             and meta.rswa_window is None
         ):
@@ -113,6 +116,7 @@ class HostAttentionImpl(TritonAttentionImpl):
             meta.max_seq_len,
             self.sliding_window[0],
             self.scale,
+            meta.causal,
         )
         return output
 

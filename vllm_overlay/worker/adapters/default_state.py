@@ -5,6 +5,7 @@ from typing import cast
 import numpy as np
 from vllm.model_executor.models.interfaces import SupportsMultiModal
 from vllm.v1.core.single_type_kv_cache_manager import (
+    DFlashSlidingWindowManager,
     FullAttentionManager,
     SlidingWindowManager,
 )
@@ -12,6 +13,9 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from vllm_overlay.worker.adapters.base import StateAdapter, StepInputs
+
+# These allocate by length alone.
+KV_MANAGERS = FullAttentionManager, SlidingWindowManager, DFlashSlidingWindowManager
 
 
 class DefaultState(StateAdapter):
@@ -35,9 +39,8 @@ class DefaultState(StateAdapter):
         )
 
     def serves_kv_cache(self) -> bool:
-        """These two allocate by length alone."""
         return not self.runner.cache_config.kv_sharing_fast_prefill and all(
-            group.manager_cls in (FullAttentionManager, SlidingWindowManager)
+            group.manager_cls in KV_MANAGERS
             for group in self.runner.kv_cache_config.kv_cache_groups
         )
 
