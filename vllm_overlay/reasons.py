@@ -135,8 +135,8 @@ class Reason(enum.StrEnum):
         "speculation",
         Scope.SERVER,
         "Another method, or a model's own kind of drafter. Also, with ragged graphs: "
-        "an eager or parallel drafter, or FLy acceptance.",
-        "Use `ngram`, `draft_model`, `eagle`, `eagle3` or `mtp`.",
+        "an eager drafter, or FLy acceptance.",
+        "Use `ngram`, `draft_model`, `eagle`, `eagle3`, `mtp`, `dflash` or `dspark`.",
     )
     DYNAMIC_DRAFTS = (
         "dynamic_drafts",

@@ -19,7 +19,16 @@ if TYPE_CHECKING:
 
 SamplerOrReason = SamplerKind | Reason
 
-_DRAFTERS = ("ngram", "ngram_gpu", "draft_model", "eagle", "eagle3", "mtp")
+_DRAFTERS = (
+    "ngram",
+    "ngram_gpu",
+    "draft_model",
+    "eagle",
+    "eagle3",
+    "mtp",
+    "dflash",
+    "dspark",
+)
 _WORKERS = (
     "auto",
     "vllm.v1.worker.gpu_worker.Worker",
@@ -103,7 +112,6 @@ def reasons_against_bursts(config: "VllmConfig") -> list[Reason]:
         speculation=speculation is None
         or not (
             speculation.enforce_eager
-            or speculation.parallel_drafting
             or speculation.fly_window_size
             or speculation.prefill_context_kv_only
             or config.num_scheduled_spec_tokens != config.num_speculative_tokens

@@ -13,7 +13,7 @@ from vllm.utils import torch_utils
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import buffer_utils, ubatch_utils
 
-from vllm_overlay.host import layers, meter
+from vllm_overlay.host import context_kv, layers, meter
 from vllm_overlay.host.memory import MappedBuffer
 from vllm_overlay.host.turn_meter import TurnMeter
 
@@ -31,6 +31,7 @@ class _CurrentStream:
 
 
 layers.install()
+context_kv.install()
 shims.replace(buffer_utils, NonUvaBuffer=MappedBuffer)
 # vLLM caches the current stream by wrapping the function that the shims replace.
 shims.replace(torch_utils, _current_stream_tls=_CurrentStream())

@@ -5,7 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.core.single_type_kv_cache_manager import (
+    DFlashSlidingWindowManager,
+    MambaManager,
+)
 from vllm.v1.request import Request
 
 BlockIds = tuple[list[int], ...]  # by KV cache group
@@ -28,6 +31,12 @@ class SlotReserver:
         self._state_unit = math.gcd(
             *(group.block_size for group in recurrent if group.prefix_caching)
         )
+        # One call gives a drafter's sliding window blocks for only its last tokens.
+        self._max_steps = [
+            group.tail_tokens // decode_len
+            for group in groups
+            if isinstance(group, DFlashSlidingWindowManager)
+        ]
         self._decode_len, self._lookahead = decode_len, lookahead
 
     def reserve(
@@ -39,6 +48,7 @@ class SlotReserver:
     ) -> int:
         """Adds the new blocks to `step`. Returns `limit`, or less if they ran short."""
         length, lookahead, unit = self._decode_len, self._lookahead, self._block_unit
+        limit = min([limit, *self._max_steps])
         if state_unit := self._state_unit:
             # One call allocates only the last state block that it reaches.
             limit = min(limit, state_unit // length)

@@ -5,14 +5,10 @@ from itertools import chain
 import torch
 from vllm.config.cache import QUANTIZED_MAMBA_SSM_DTYPES
 from vllm.config.mamba import MambaBackendEnum
-from vllm.v1.core.single_type_kv_cache_manager import (
-    FullAttentionManager,
-    MambaManager,
-    SlidingWindowManager,
-)
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_overlay.worker.adapters.default_state import DefaultState
+from vllm_overlay.worker.adapters.default_state import KV_MANAGERS, DefaultState
 from vllm_overlay.worker.adapters.recurrent_layers import RecurrentLayers, is_recurrent
 
 
@@ -47,8 +43,7 @@ class HybridState(DefaultState):
             and cache.mamba_ssm_cache_dtype not in QUANTIZED_MAMBA_SSM_DTYPES
             and runner.vllm_config.mamba_config.backend == MambaBackendEnum.TRITON
             and all(
-                group.manager_cls
-                in (FullAttentionManager, SlidingWindowManager, MambaManager)
+                group.manager_cls in (*KV_MANAGERS, MambaManager)
                 # vLLM gives no block to a state that one step passes over.
                 and group.block_size >= runner.decode_query_len
                 for group in runner.kv_cache_config.kv_cache_groups

@@ -9,6 +9,8 @@ attention metadata on the device.
 import bisect
 import dataclasses
 import functools
+from collections.abc import Callable, Hashable
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -35,6 +37,10 @@ def _row_sizes(shape: Shape) -> list[int]:
     return [*(size for size in smaller if size < rows_of(shape)), rows_of(shape)]
 
 
+class Replayable(Protocol):
+    def replay(self) -> None: ...
+
+
 class DraftGraphs:
     """The drafter's graphs: one for each of the target's, or up to three if ragged."""
 
@@ -48,18 +54,15 @@ class DraftGraphs:
         self._keeper = keeper
         self._runner, self._buffers, self._slots = runner, buffers, slots
         self._graphs: dict[tuple[Shape, int], torch.cuda.CUDAGraph] = {}
-        self._warm: set[tuple[bool, bool]] = set()
+        self._warm: set[Hashable] = set()
 
-    def graph(self, shape: Shape, num_rows: int) -> torch.cuda.CUDAGraph:
+    def graph(self, shape: Shape, num_rows: int) -> Replayable:
         sizes = _row_sizes(shape)
         return self._graphs[shape, sizes[bisect.bisect_left(sizes, num_rows)]]
 
     def capture(self, shape: Shape) -> None:
-        runner, buffers = self._runner, self._buffers
-        # So that the warm-up writes no KV, and no drafts.
-        buffers.live_idx_mapping.fill_(-1)
-        buffers.num_sampled.zero_()
-        buffers.num_rejected.zero_()
+        runner = self._runner
+        self._park_all_rows()
         for num_rows in reversed(_row_sizes(shape)):
             # The same buffers as in the target's graph, which the step has refreshed.
             attention = prepare_inputs_to_capture(
@@ -75,13 +78,23 @@ class DraftGraphs:
             )
             batch = self._worst_batch(shape, num_rows)
             propose = functools.partial(self._propose, batch, attention)
-            # This compiles kernels and sizes workspaces. The largest shapes come first.
-            if (
-                regime := (is_ragged(shape), num_rows == rows_of(shape))
-            ) not in self._warm:
-                self._warm.add(regime)
-                propose()
-            self._graphs[shape, num_rows] = self._keeper.capture(propose)
+            regime = is_ragged(shape), num_rows == rows_of(shape)
+            self._graphs[shape, num_rows] = self._capture(propose, regime)
+
+    def _park_all_rows(self) -> None:
+        """So that a warm-up writes no KV, and no drafts."""
+        self._buffers.live_idx_mapping.fill_(-1)
+        self._buffers.num_sampled.zero_()
+        self._buffers.num_rejected.zero_()
+
+    def _capture(
+        self, work: Callable[[], None], regime: Hashable
+    ) -> torch.cuda.CUDAGraph:
+        """A regime's first shape is its largest, and sizes the workspaces."""
+        if regime not in self._warm:
+            self._warm.add(regime)
+            work()  # This also compiles the kernels.
+        return self._keeper.capture(work)
 
     def _worst_batch(self, shape: Shape, num_rows: int) -> InputBatch:
         """Its host arrays size the drafter's kernels for any batch of this shape."""
@@ -135,6 +148,7 @@ def propose(
     buffers: BurstBuffers,
     slots: Columns[torch.Tensor],
     is_profile: bool = False,
+    num_drafts: int | None = None,  # all, by default
 ) -> torch.Tensor:  # [num_rows, num_drafts]
     """Drafts that follow what the target's graph and the sampling graph left."""
     manager, num_tokens = runner.cudagraph_manager, batch.num_tokens_after_padding
@@ -156,4 +170,5 @@ def propose(
             slots.draft_temperature,
             slots.seed,
             is_profile=is_profile,
+            num_speculative_tokens=num_drafts,
         )

@@ -20,9 +20,10 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_overlay.plan import SamplerKind, Segment
 from vllm_overlay.worker.adapters import Adapters
 from vllm_overlay.worker.grammar.masks import MaskTable
+from vllm_overlay.worker.graphs.block_draft import BlockDraftGraphs, drafts_blocks
 from vllm_overlay.worker.graphs.buffers import BurstBuffers, Rows
 from vllm_overlay.worker.graphs.capture import GraphKeeper
-from vllm_overlay.worker.graphs.draft import DraftGraphs
+from vllm_overlay.worker.graphs.draft import DraftGraphs, Replayable
 from vllm_overlay.worker.graphs.forward import (
     Shape,
     is_ragged,
@@ -45,7 +46,7 @@ class StagedBatch(NamedTuple):
     shape: Shape  # of the forward graph
     prepare: torch.cuda.CUDAGraph
     sample: torch.cuda.CUDAGraph
-    draft: torch.cuda.CUDAGraph | None
+    draft: Replayable | None
 
     @property
     def num_steps(self) -> int:
@@ -75,7 +76,8 @@ class StepGraphs:
         )
         self.drafter, self.draft_slots = None, 0
         if runner.speculative_config is not None:
-            self.drafter = DraftGraphs(runner, self.buffers, self.slots.gpu, keeper)
+            graphs = BlockDraftGraphs if drafts_blocks(runner) else DraftGraphs
+            self.drafter = graphs(runner, self.buffers, self.slots.gpu, keeper)
             self.draft_slots = runner.speculative_config.max_num_new_slots_for_drafting
 
         # shapes[n - 1] is the forward graph that vLLM would pick for n decoding rows.
@@ -173,7 +175,8 @@ class StepGraphs:
     @property
     def capture_stream(self) -> torch.cuda.Stream | None:
         """Graphs share memory only within a stream. A drafter's has the most free."""
-        drafters = getattr(self.runner.speculator, "decode_cudagraph_manager", None)
+        kind = "query" if drafts_blocks(self.runner) else "decode"
+        drafters = getattr(self.runner.speculator, f"{kind}_cudagraph_manager", None)
         return (drafters and drafters.capture_stream) or self.manager.capture_stream
 
     def all_shapes(self) -> list[Shape]:
