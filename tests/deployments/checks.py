@@ -2,6 +2,9 @@
 
 from tests.support.engine import assert_same
 
+# torch's TCP store looks up the name of 127.0.0.1's IPv6 form. No DNS server is asked.
+NO_DNS = {"RES_OPTIONS": "attempts:0"}
+
 
 def assert_same_in_bursts(jobs, run, expected):
     assert_same(jobs, run, expected)

@@ -18,6 +18,8 @@ class HostPlatform(Platform):
     device_type = "cpu"
     dist_backend = "gloo"
     simple_compile_backend = "eager"
+    ray_device_key = "GPU"  # A cluster must be told that it has some.
+    ray_noset_device_env_vars = ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"]  # noqa: RUF012
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -86,6 +88,9 @@ class HostPlatform(Platform):
     @classmethod
     def get_punica_wrapper(cls) -> str:
         return "vllm_overlay.host.lora.make_punica_wrapper"
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
 
     @classmethod
     def support_static_graph_mode(cls) -> bool:

@@ -1,13 +1,13 @@
 """Keeps the scheduler's view of what its workers can do up to date."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.executor import Executor
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
+from vllm_overlay.errors import OverlayError
 from vllm_overlay.plan import Capabilities
-from vllm_overlay.reasons import Reason
 
 _TURN_CALLS = "execute_model", "sample_tokens", "finish_batch"
 
@@ -27,7 +27,9 @@ class Workers:
         if self._runner is not None:  # Any code in this process could have changed it.
             return self._runner.current_capabilities()
         if self._known is None:
-            self._known = _shared_by(self._executor.collective_rpc(_capabilities))
+            # They voted on their graphs at start-up. Only a changed model parts them.
+            ranks: list[Capabilities] = self._executor.collective_rpc(_capabilities)
+            self._known = next((rank for rank in ranks if rank.why_none), ranks[0])
         return self._known
 
     def _before_rpc(self, method: str | Callable) -> None:
@@ -40,17 +42,9 @@ class Workers:
 
 
 def _capabilities(worker: Any) -> Capabilities:
+    if not hasattr(worker.model_runner, "current_capabilities"):
+        raise OverlayError(
+            f"The worker of rank {worker.rank} runs without vllm-overlay. On its node, "
+            "run `vllm-overlay apply`, and leave VLLM_OVERLAY as it is in the engine."
+        )
     return worker.model_runner.current_capabilities()
-
-
-def _shared_by(ranks: Sequence[Capabilities]) -> Capabilities:
-    failed = sorted({kind for rank in ranks for kind in rank.failed})
-    kinds = tuple(kind for kind in ranks[0].kinds if kind not in failed)
-    why_none = next((rank.why_none for rank in ranks if rank.why_none), None)
-    return Capabilities(
-        min(rank.max_rows for rank in ranks),
-        min(rank.max_tokens for rank in ranks),
-        kinds,
-        tuple(failed),
-        why_none or (None if kinds else Reason.SELF_CHECK),
-    )
