@@ -109,6 +109,19 @@ def test_vllms_own_steps_get_their_mapping_back(overlay, stock, loras):
     assert run.counts["stock:sampling_parameter"] == 6
 
 
+def _run_after_a_reload(llm, jobs):
+    llm.collective_rpc("reload_weights")  # With LoRA, vLLM reloads layer by layer.
+    return run_jobs(llm, jobs)
+
+
+@pytest.mark.release
+def test_bursts_go_on_after_a_weight_reload(overlay, stock, loras):
+    jobs = one_each([loras[0], None], 8, logprobs=0)
+    assert_same_in_bursts(
+        jobs, overlay.call(_run_after_a_reload, jobs), stock.run(jobs)
+    )
+
+
 def _sample_in_chunks():
     from vllm_overlay.worker.graphs import sample
 

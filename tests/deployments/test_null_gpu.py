@@ -29,7 +29,11 @@ def _runs_around_sleeps(llm, jobs):
     [
         pytest.param(
             "dense",
-            dict(sleep_mode_offload_cudagraph=True, enable_lora_embedding_modules=True),
+            dict(
+                sleep_mode_offload_cudagraph=True,
+                enable_lora_embedding_modules=True,
+                compilation_config={"mode": 0},  # The others have torch.compile.
+            ),
             marks=pytest.mark.release,
             id="graphs asleep",
         ),

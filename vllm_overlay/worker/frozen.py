@@ -68,7 +68,8 @@ def _module_fingerprint(module: Any) -> tuple[Any, ...]:
     return (
         module.forward,
         [*module._forward_pre_hooks, *module._forward_hooks],
-        list(map(_address, module._parameters.values())),
+        # By name, since vLLM's layerwise reload puts them back in another order.
+        {name: _address(tensor) for name, tensor in module._parameters.items()},
         [fields.get(name) for name in ("scale", "soft_cap", "quant_method")],
     )
 
