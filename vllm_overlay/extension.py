@@ -62,6 +62,7 @@ class Overlay(EngineExtension):
         executor: "Executor",
     ) -> Callable[..., "SchedulerInterface"]:
         from vllm_overlay.scheduler.burst import BurstScheduler
+        from vllm_overlay.scheduler.connected import ConnectedScheduler
         from vllm_overlay.scheduler.counting import counting_variant
         from vllm_overlay.scheduler.reporting import EngineReporter
         from vllm_overlay.scheduler.workers import Workers
@@ -92,9 +93,8 @@ class Overlay(EngineExtension):
             f"{steps} steps" if steps else f"1 to {MAX_STEPS} steps",
             "".join(f"; off for {kind} (self_check)" for kind in capabilities.failed),
         )
-        return functools.partial(
-            BurstScheduler, workers.capabilities, steps, report=report
-        )
+        cls = ConnectedScheduler if vllm_config.kv_transfer_config else BurstScheduler
+        return functools.partial(cls, workers.capabilities, steps, report=report)
 
     def get_max_steps_per_batch(self, vllm_config: "VllmConfig") -> int:
         if why_config_is_stock(vllm_config):

@@ -159,7 +159,9 @@ class Reason(enum.StrEnum):
     CONNECTOR = (
         "connector",
         Scope.SERVER,
-        "A KV or encoder-cache connector.",
+        "A connector other than vLLM's own CPU offloading, or that one with checksums "
+        "or a hybrid model.",
+        "Offload with `--kv-offloading-size` and its `native` backend.",
     )
     PIPELINE_PARALLEL = (
         "pipeline_parallel",
@@ -169,7 +171,8 @@ class Reason(enum.StrEnum):
     DATA_PARALLEL = (
         "data_parallel",
         Scope.SERVER,
-        "Data parallelism on an MoE model, whose ranks step together.",
+        "Data parallelism whose ranks step together: on an MoE model, or under an "
+        "external launcher.",
     )
     CONTEXT_PARALLEL = (
         "context_parallel",
@@ -189,8 +192,8 @@ class Reason(enum.StrEnum):
     EXECUTOR = (
         "executor",
         Scope.BURSTS,
-        "Ray, an external launcher or fault tolerance.",
-        "`--distributed-executor-backend mp`",
+        "Your own executor class, or fault tolerance.",
+        "`--distributed-executor-backend` `mp`, `ray` or `external_launcher`",
     )
     CUSTOM_WORKER = (
         "custom_worker",

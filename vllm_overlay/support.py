@@ -29,6 +29,8 @@ _DRAFTERS = (
     "dflash",
     "dspark",
 )
+_CPU_SPEC = "CPUOffloadingSpec"
+_EXECUTORS = ("uni", "mp", "ray", "external_launcher")
 _WORKERS = (
     "auto",
     "vllm.v1.worker.gpu_worker.Worker",
@@ -64,6 +66,33 @@ _OTHER_PARAMETERS = [
 ]
 
 
+def each_rank_schedules(config: "VllmConfig") -> bool:
+    return config.parallel_config.distributed_executor_backend == "external_launcher"
+
+
+def _has_no_connector_but_cpu_offloading(config: "VllmConfig") -> bool:
+    """That one saves only settled tokens, and has no hook in the forward pass."""
+    transfer, cache = config.kv_transfer_config, config.cache_config
+    if config.ec_transfer_config is not None:
+        return False
+    if cache.kv_offloading_size is not None:  # vLLM has yet to name its connector.
+        is_offloading = cache.kv_offloading_backend == "native"
+        is_offloading &= not envs.VLLM_USE_SIMPLE_KV_OFFLOAD
+    elif transfer is None:
+        return True
+    else:
+        is_offloading = transfer.kv_connector == "OffloadingConnector"
+    if transfer is not None and (
+        transfer.kv_connector_module_path
+        or transfer.enable_kv_checksum
+        or transfer.get_from_extra_config("spec_name", _CPU_SPEC) != _CPU_SPEC
+    ):
+        return False
+    # A recurrent state is saved at the end of a step, which a burst would run past.
+    model = config.model_config
+    return is_offloading and not (model.is_hybrid or model.is_attention_free)
+
+
 def why_config_keeps_vllms_graphs(config: "VllmConfig") -> Reason | None:
     return next(iter(_reasons_against_graphs(config)), None)
 
@@ -91,10 +120,10 @@ def _reasons_against_graphs(config: "VllmConfig") -> list[Reason]:
         lora=not (
             config.lora_config and config.lora_config.enable_tower_connector_lora
         ),
-        connector=config.kv_transfer_config is None
-        and config.ec_transfer_config is None,
+        connector=_has_no_connector_but_cpu_offloading(config),
         pipeline_parallel=parallel.pipeline_parallel_size == 1,
-        data_parallel=parallel.data_parallel_size == 1 or not model.is_moe,
+        data_parallel=parallel.data_parallel_size == 1
+        or not (model.is_moe or each_rank_schedules(config)),
         context_parallel=parallel.decode_context_parallel_size == 1
         and parallel.prefill_context_parallel_size == 1,
         micro_batching=not parallel.use_ubatching
@@ -119,8 +148,7 @@ def reasons_against_bursts(config: "VllmConfig") -> list[Reason]:
         dynamic_drafts=not (
             speculation and speculation.uses_dynamic_speculative_decoding()
         ),
-        # Under an external launcher each rank schedules, by a clock of its own.
-        executor=parallel.distributed_executor_backend in ("uni", "mp")
+        executor=parallel.distributed_executor_backend in _EXECUTORS
         and not parallel.enable_fault_tolerance,
         custom_scheduler=config.scheduler_config.scheduler_cls is None,
         sync_scheduling=config.max_concurrent_batches > 1,

@@ -172,6 +172,7 @@ def count_samples(metrics):
         "vllm:num_preemptions_total": "preemptions",
         "vllm:generation_tokens_total": "tokens",
         "vllm:prefix_cache_hits_total": "cache_hits",
+        "vllm:external_prefix_cache_hits_total": "external_hits",
     }
     counts = Counter()
     for metric in metrics:

@@ -9,12 +9,14 @@ from vllm_overlay.host import shims
 
 shims.install()  # Before the imports below bind torch's stream and event classes.
 
+from vllm.platforms import PlatformEnum
 from vllm.utils import torch_utils
+from vllm.v1.kv_offload.cpu.platforms.factory import DeviceRuntimeFactory
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import buffer_utils, ubatch_utils
 
 from vllm_overlay.host import context_kv, layers, meter
-from vllm_overlay.host.memory import MappedBuffer
+from vllm_overlay.host.memory import MappedBuffer, spoil
 from vllm_overlay.host.turn_meter import TurnMeter
 
 DEFAULT_KV_CACHE_BYTES = 1 << 30
@@ -32,6 +34,9 @@ class _CurrentStream:
 
 layers.install()
 context_kv.install()
+DeviceRuntimeFactory.register(
+    PlatformEnum.OOT, "vllm_overlay.host.offloading", "HostRuntime"
+)
 shims.replace(buffer_utils, NonUvaBuffer=MappedBuffer)
 # vLLM caches the current stream by wrapping the function that the shims replace.
 shims.replace(torch_utils, _current_stream_tls=_CurrentStream())
@@ -76,6 +81,21 @@ class HostWorker(gpu_worker.Worker):
 
     def _maybe_get_memory_pool_context(self, tag: str) -> Any:
         return contextlib.nullcontext()
+
+    @torch.inference_mode()
+    def sleep(self, level: int = 1) -> None:
+        """Nothing is freed, but what a GPU would lose is lost."""
+        torch.accelerator.synchronize()
+        runner = self.model_runner
+        for cache in runner.kv_caches:
+            cache.zero_()
+        lost = self._discardable_parameters(runner.model) if level == 2 else set()
+        for parameter in self._get_sleep_parameters(runner.model).values():
+            if parameter.untyped_storage().data_ptr() in lost:
+                spoil(parameter)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        pass
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._turn_meter is None:

@@ -20,10 +20,12 @@ from vllm_overlay.scheduler.counting import CountingScheduler
 from vllm_overlay.scheduler.handovers import Handovers
 from vllm_overlay.scheduler.pacer import Pacer
 from vllm_overlay.scheduler.planning import Pace, ScheduledStep, plan_turn
+from vllm_overlay.scheduler.ranks import agree
 from vllm_overlay.scheduler.reserving import SlotReserver
 from vllm_overlay.support import (
     SamplerOrReason,
     can_hand_over,
+    each_rank_schedules,
     has_media,
     least_sampler,
 )
@@ -46,7 +48,8 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         self._reserver = SlotReserver(
             self.kv_cache_manager, self._decode_len, self.num_lookahead_tokens
         )
-        self._shares_process = (
+        self._has_peers = each_rank_schedules(self.vllm_config)
+        self._shares_process = self._has_peers or (
             self.parallel_config.distributed_executor_backend == "uni"
         )
         self._handovers = Handovers(self._shares_process)
@@ -80,7 +83,7 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
     # Planning
 
     def schedule(self, throttle_prefills: bool = False) -> Turn:
-        mid_prompt = [request.request_id for request in self._inflight_prefills]
+        mid_prompt = {request.request_id for request in self._inflight_prefills}
         step, plan = super().schedule(throttle_prefills), Plan()
         if step.total_num_scheduled_tokens:
             plan = self._plan(step, self._describe(step, mid_prompt))
@@ -88,10 +91,11 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
         self._pacer.end_planning(turn)
         return turn
 
-    def _describe(self, step: SchedulerOutput, mid_prompt: list[str]) -> ScheduledStep:
+    def _describe(self, step: SchedulerOutput, mid_prompt: set[str]) -> ScheduledStep:
         scheduled, length = step.num_scheduled_tokens, self._decode_len
         prompt_ids = [new.req_id for new in step.scheduled_new_reqs]
-        prompt_ids += filter(scheduled.__contains__, mid_prompt)
+        if mid_prompt:  # In the step's order: a set's differs from rank to rank.
+            prompt_ids += filter(mid_prompt.__contains__, scheduled)
         last_position, steps_left = self.max_model_len - 1, {}
         for request in map(self.requests.__getitem__, scheduled):
             if not request.is_prefill_chunk:
@@ -118,9 +122,11 @@ class BurstScheduler(CountingScheduler, AsyncScheduler):
 
     def _plan(self, step: SchedulerOutput, facts: ScheduledStep) -> Plan:
         """A shortage of KV blocks shortens the burst."""
-        capabilities = self._ask_workers()
+        capabilities, pace = self._ask_workers(), self._pace(facts)
+        if self._has_peers:
+            capabilities, pace = agree(capabilities, pace)
         self.why_off = capabilities.why_none or ""
-        plan = plan_turn(facts, capabilities, self._pace(facts))
+        plan = plan_turn(facts, capabilities, pace)
         later = plan.later_steps()
         if wanted := max(later.values(), default=0):
             rows = zip(map(self.requests.__getitem__, later), later.values())

@@ -165,6 +165,7 @@ class OverlayRunner(GPUModelRunner):
         if has_ragged := mode == CUDAGraphMode.FULL_AND_RAGGED:
             forward.drop_graphs_that_do_not_fit(self)
         num_bytes = super().capture_model(profile_only=profile_only)
+        self.kv_connector.set_disabled(True)  # It must not hear of made-up requests.
         if has_ragged and not profile_only:
             check_prompts(self)
             self._captured_forward = forward_fingerprint(self)
@@ -173,6 +174,7 @@ class OverlayRunner(GPUModelRunner):
             self._capture_turns(self.grammars, check=not profile_only)
             torch.accelerator.empty_cache()
             num_bytes += max(free_before - torch.accelerator.get_memory_info()[0], 0)
+        self.kv_connector.set_disabled(False)
         if profile_only or self.capabilities.why_none:
             self.turns = None
         elif self.turns is not None:

@@ -16,6 +16,7 @@ from vllm.v1.worker.gpu.async_utils import async_copy_to_np
 from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_overlay.plan import Turn, TurnOutput
+from vllm_overlay.support import each_rank_schedules
 from vllm_overlay.worker.grammar.batch_matcher import BatchMatcher
 from vllm_overlay.worker.grammar.compiler import Compiler
 from vllm_overlay.worker.grammar.matcher import Phase, RequestMatcher
@@ -34,6 +35,20 @@ class GrammarRows(NamedTuple):
     def failures(self) -> dict[str, int]:
         """How many output tokens stand, for each request whose matcher has failed."""
         return {m.req_id: m.num_valid for m in self.matchers if m.phase is Phase.FAILED}
+
+    def share_failures(self) -> None:
+        """A rank whose matcher failed has sampled with no mask since.
+
+        That spoils the later tokens on every rank, so all take the earliest failure as
+        their own. Under an external launcher their requests' ids differ.
+        """
+        rows = enumerate(self.matchers)
+        failures = [(row, m.num_valid) for row, m in rows if m.phase is Phase.FAILED]
+        for row, num_valid in from_all_ranks(failures):
+            matcher = self.matchers[row]
+            if matcher.phase is not Phase.FAILED or num_valid < matcher.num_valid:
+                offset = num_valid - len(matcher.output_ids)
+                matcher.fail("it failed on another rank", offset)
 
 
 class Readback:
@@ -106,7 +121,7 @@ class Grammars:
     """Follows each request through its grammar, and has the masks for its next step."""
 
     def __init__(self, config: VllmConfig, states: RequestState) -> None:
-        self._states = states
+        self._states, self._each_rank_schedules = states, each_rank_schedules(config)
         self._manager = StructuredOutputManager(config)
         num_cpus = len(os.sched_getaffinity(0)) // config.parallel_config.world_size
         num_threads = min(max(num_cpus, 1), _MAX_THREADS)
@@ -162,18 +177,18 @@ class Grammars:
     def matched(
         self, batch: GrammarRows, output: AsyncModelRunnerOutput
     ) -> AmendedOutput:
-        """No token leaves the worker before its matcher has accepted it.
+        """No token leaves the worker before its matcher has accepted it."""
+        readback = self.readback
+        assert readback is not None
+        batch.share_failures()
 
-        A rank whose matcher failed has sampled with no mask since. That spoils the
-        later tokens on every rank, so all take the earliest failure as their own.
-        """
-        assert self.readback is not None
-        for req_id, num_valid in from_all_ranks([*batch.failures().items()]):
-            matcher = self._matchers[req_id]
-            if matcher.phase is not Phase.FAILED or num_valid < matcher.num_valid:
-                offset = num_valid - len(matcher.output_ids)
-                matcher.fail("it failed on another rank", offset)
-        return AmendedOutput(output, self.readback.amendments)
+        def amendments() -> dict[str, Any]:
+            if self._each_rank_schedules:  # So all must hear of the last step's too.
+                readback.match()
+                batch.share_failures()
+            return readback.amendments()
+
+        return AmendedOutput(output, amendments)
 
     def with_compiled(self, output: Any) -> Any:
         """Call this on each batch's last output, which then frees requests to run."""

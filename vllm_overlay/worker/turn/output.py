@@ -45,6 +45,7 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
         logprobs = _logprobs_of(results, is_real) if results.logprobs.size else None
         first_drafts = self.num_drafts.tolist()
         cudagraph_miss = split_outcome = step_seconds = opening_seconds = None
+        transfers = None
         if self.started is not None:
             seconds = self.started.elapsed_time(self.finished) / 1000
             if self.is_burst:
@@ -55,6 +56,8 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
         if self.first_step is not None:
             first = self.first_step.output.get_output()
             cudagraph_miss, split_outcome = first.cudagraph_miss, first.ubatch_outcome
+            if not self.first_step.sent_early:  # Otherwise they left with that part.
+                transfers = first.kv_connector_output
             if isinstance(first, TurnOutput):
                 opening_seconds = first.opening_seconds
             first_rows = {req_id: row for row, req_id in enumerate(first.req_ids)}
@@ -81,6 +84,7 @@ class AsyncTurnOutput(AsyncModelRunnerOutput):
             req_ids=req_ids,
             sampled_token_ids=sampled,
             logprobs=logprobs,
+            kv_connector_output=transfers,
             cudagraph_miss=cudagraph_miss,
             ubatch_outcome=split_outcome,
             num_verified_tokens_per_req=first_drafts if step_lens else None,

@@ -11,6 +11,7 @@ from vllm_overlay.plan import Segment, Turn
 from vllm_overlay.worker.grammar.grammars import GrammarRows, Grammars, joined
 from vllm_overlay.worker.graphs.step import StagedBatch, StepGraphs
 from vllm_overlay.worker.turn.output import AsyncTurnOutput, FirstStep
+from vllm_overlay.worker.turn.transfers import FirstOutput, end_first_step
 
 # A turn stops at three things: an event that it is about to wait for, None before it
 # takes the scheduler's grammar masks, and each segment's output.
@@ -33,17 +34,17 @@ class TurnRunner:
     def run_turn(
         self, turn: Turn, after_step: Callable[[StagedBatch], None] | None = None
     ) -> TurnRun:
-        output = None
+        output: AsyncModelRunnerOutput | None = None
         for segment in turn.plan.segments:
             if segment.sampler is None:
                 self._vllm.forward(turn)
-                output = self._sample_as_vllm((yield None))
+                output = FirstOutput(self._sample_as_vllm((yield None)))
                 yield output
                 continue
             batch = self._stage(turn, segment)  # The host's work, once a segment.
             grammar_rows = self._select_grammars(batch)
-            started = self.mark_time()
-            for _ in range(batch.num_steps):
+            started, transfers = self.mark_time(), None
+            for step in range(batch.num_steps):
                 batch.prepare.replay()
                 self.graphs.replay_forward(batch.shape)
                 yield from self._set_masks(grammar_rows)
@@ -51,20 +52,26 @@ class TurnRunner:
                 if batch.draft:
                     batch.draft.replay()
                 self._read_back(batch, grammar_rows)
+                if step == 0 and output is None:
+                    transfers = end_first_step(self.graphs.runner.kv_connector, turn)
                 if after_step:
                     after_step(batch)
             first = FirstStep(output, turn.plan.early_req_ids) if output else None
             output = self._download(segment, batch, grammar_rows, started, first)
+            if transfers:
+                output = FirstOutput(output, transfers)
             yield output
 
     def _stage(self, turn: Turn, segment: Segment) -> StagedBatch:
         """The first segment's one write to the device also carries the new requests."""
         runner, is_first = self.graphs.runner, segment is turn.plan.segments[0]
         if is_first:
+            runner.kv_connector.handle_preemptions(turn)
             runner.update_states(turn)
         batch = self.graphs.stage(segment, turn)
         if is_first:
             runner.write_states(turn)
+            runner.kv_connector.pre_forward(turn)
         self.graphs.gather_block_tables(batch)
         return batch
 
