@@ -1,19 +1,31 @@
 import random
 
 import pytest
+from vllm.v1.core.sched.output import SchedulerOutput
 
+from tests.null_gpu.simulate.fit import MEASURED
 from tests.support.engine import Engine, assert_same, run_jobs
 from tests.support.mixes import greedy
 from vllm_overlay.average import Average
+from vllm_overlay.plan import Plan, Segment, Turn, TurnOutput
 from vllm_overlay.scheduler import pacing
+from vllm_overlay.scheduler.pacer import Pacer
 from vllm_overlay.scheduler.pacing import (
+    FRONT_END_MARGIN,
     MARGIN,
     MAX_TURN_SECONDS,
     DeviceTimes,
     HostTimes,
     choose_pace,
 )
+from vllm_overlay.scheduler.planning import ScheduledStep
 from vllm_overlay.settings import MAX_STEPS
+
+SUITE = {
+    f"{deployment} {workload}": measured
+    for deployment, rows in MEASURED.items()
+    for workload, measured in rows.items()
+}
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -23,16 +35,93 @@ def test_the_fewest_steps_that_cover_the_host_within_the_cap(seed):
         step, engine, worker, front_end, prompts = (
             10 ** rng.uniform(-4, -1) for _ in range(5)
         )
-        device = DeviceTimes(step, rng.choice([1, 1, 3]), rng.choice([0, prompts]))
+        slowest = step * rng.choice([1, 1, 3])
+        device = DeviceTimes(step, slowest, rng.choice([0, prompts]))
         steps = choose_pace(HostTimes(engine, worker, front_end), device).usual
         assert 1 <= steps <= MAX_STEPS
-        to_cover = MARGIN * max(engine + worker, front_end)
+        to_cover = max((engine + worker) * MARGIN, front_end * FRONT_END_MARGIN)
         assert (steps - 1) * step < to_cover
         room = max(MAX_TURN_SECONDS, engine + worker) - device.prompts
-        longest = step * device.growth
-        assert steps == 1 or steps * longest <= room
-        is_capped = steps == MAX_STEPS or (steps + 1) * longest > room
+        assert steps == 1 or steps * (step if steps == 2 else slowest) <= room
+        is_capped = steps == MAX_STEPS or (steps + 1) * slowest > room
         assert steps * step >= to_cover or is_capped
+
+
+@pytest.mark.parametrize("row", SUITE)
+def test_each_suite_row_keeps_its_device_busy_within_stocks_gap(row):
+    """A turn is taken to cost the host as much as all of stock's step, at worst."""
+    step = SUITE[row].busy / 1000
+    for host_ms, least_busy in zip(SUITE[row].wall, (0.9, 0.85)):
+        host = host_ms / 1000
+        times = HostTimes(0.75 * host, 0.25 * host, front_end=host)
+        on_device = step * choose_pace(times, DeviceTimes(step)).usual
+        assert on_device / max(on_device, host) >= least_busy
+        assert on_device <= max(MAX_TURN_SECONDS, host)
+
+
+def test_a_slow_front_end_lengthens_turns_but_not_past_the_cap():
+    hosts = [HostTimes(0.002, 0.001, front_end) for front_end in (0, 0.012, 1)]
+    steps = [choose_pace(host, DeviceTimes(0.0039)).usual for host in hosts]
+    assert steps == [2, 4, 6]
+
+
+def test_with_a_grammar_the_schedulers_turn_is_spread_over_more_steps():
+    host, device = HostTimes(0.0018, 0.0006), DeviceTimes(0.0023)
+    with_masks = host._replace(masks=0.0012)
+    assert choose_pace(host, device).usual == 2
+    assert choose_pace(with_masks, device).usual == 6
+    assert choose_pace(with_masks._replace(shares_process=False), device).usual == 2
+    assert choose_pace(with_masks, DeviceTimes(0.0075)).usual == 1
+
+
+def settle(pacer, num_rows, num_tokens=0, reason=None, **seconds):
+    step, req_ids = SchedulerOutput.make_empty(), list(map(str, range(num_rows)))
+    step.total_num_scheduled_tokens = num_tokens or num_rows
+    plan = Plan((Segment(req_ids, [2] * num_rows, None),), reason)
+    times = {f"{name}_seconds": value for name, value in seconds.items()}
+    pacer.observe(Turn.of(step, plan), TurnOutput(req_ids=req_ids, **times))
+
+
+def steps_for(pacer, num_rows, num_tokens=0):
+    rows = dict.fromkeys(map(str, range(num_rows)), 100)
+    step = ScheduledStep(*[None] * len(ScheduledStep._fields))
+    step = step._replace(steps_left=rows, num_tokens=num_tokens or num_rows)
+    return pacer.pace(step).usual
+
+
+def test_a_batch_that_has_grown_does_not_take_the_small_ones_steps():
+    pacer = Pacer(True, 1)
+    settle(pacer, 1, step=0.0014, worker=0.015)
+    assert [steps_for(pacer, rows) for rows in (1, 4, 256)] == [17, 4, 2]
+    settle(pacer, 256, step=0.0039)
+    settle(pacer, 1, step=0.0014)
+    assert steps_for(pacer, 256) == 6
+
+
+def test_a_steps_prompts_count_toward_the_cap():
+    pacer = Pacer(True, 1)
+    settle(pacer, 8, 1008, step=0.002, opening=0.012, worker=0.015)
+    assert [steps_for(pacer, 8, tokens) for tokens in (8, 1008, 4008)] == [12, 7, 1]
+
+
+@pytest.mark.parametrize(
+    ("reason", "on_device", "steps"),
+    [("num_tokens", 0.055, 1), ("num_tokens", None, 3), (None, 0.055, 3)],
+)
+def test_an_eager_steps_device_time_is_set_against_its_launch(reason, on_device, steps):
+    pacer = Pacer(True, 1)
+    settle(pacer, 32, 2048, reason, step=0.008, opening=on_device, worker=0.030)
+    assert steps_for(pacer, 32) == steps
+
+
+def test_waiting_for_masks_is_not_taken_for_the_devices_work():
+    pacer = Pacer(True, 1)
+    settle(pacer, 64, step=0.0022, mask=0.0012, worker=0.0024)
+    before = steps_for(pacer, 64)
+    settle(pacer, 64, step=0.0038, mask=0.0012, worker=0.0024)
+    assert steps_for(pacer, 64) >= before - 1 > 4
+    settle(pacer, 64, step=0.0022, worker=0.0024)
+    assert steps_for(pacer, 64) == 2
 
 
 def test_one_step_where_the_device_is_the_limit_or_not_yet_timed():

@@ -1,6 +1,6 @@
-"""Measures, from the engine, the CPU time of the processes that take its outputs.
+"""Measures, from the engine, how busy the processes are that take its outputs.
 
-The kernel's clocks need no help from the front end, so they serve the Rust one too.
+The kernel's counters need no help from a front end, so they serve the Rust one too.
 """
 
 import contextlib
@@ -18,26 +18,49 @@ class FrontEnds:
 
     def __init__(self) -> None:
         self._client_indices: set[int] = set()
-        self._readings: dict[int, float] = {}  # by clock
+        self._clocks: list[_Clock] = []
 
     def meet(self, client_index: int) -> None:
         """A front end starts after the engine, and is surely up once it has sent."""
         if client_index not in self._client_indices:
             self._client_indices.add(client_index)
-            self._readings = dict.fromkeys(filter(None, map(_clock_of, _find())), 0.0)
-            self.take_seconds()
+            self._clocks = list(map(_Clock, find_front_ends()))
 
     def take_seconds(self) -> float:
-        """The busiest one's CPU time since the last call."""
-        most = 0.0
-        for clock, before in self._readings.items():
-            with contextlib.suppress(OSError):  # It has ended.
-                self._readings[clock] = now = time.clock_gettime(clock)
-                most = max(most, now - before)
-        return most
+        """The busiest one's time since the last call."""
+        return max((clock.take_seconds() for clock in self._clocks), default=0)
 
 
-def _find() -> list[int]:
+class _Clock:
+    """A process's CPU time, and the time that its main thread has waited for a core.
+
+    Without the second, a front end that is starved and far behind would look idle.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self.pid, self._reading = pid, 0.0
+        # psutil's figures count ticks, which outlast a turn.
+        clock = ctypes.c_int()
+        has_failed = _LIBC.clock_getcpuclockid(pid, ctypes.byref(clock))
+        self._cpu_clock = None if has_failed else clock.value
+        self.take_seconds()
+
+    def take_seconds(self) -> float:
+        before = self._reading
+        with contextlib.suppress(OSError):  # It has ended.
+            if self._cpu_clock is not None:
+                self._reading = time.clock_gettime(self._cpu_clock) + self._waited()
+        return max(self._reading - before, 0)
+
+    def _waited(self) -> float:
+        try:
+            with open(f"/proc/{self.pid}/schedstat", "rb", buffering=0) as file:
+                return int(file.read().split()[1]) / 1e9
+        except FileNotFoundError:  # Not every kernel keeps it.
+            return 0
+
+
+def find_front_ends() -> list[int]:
     """The engine's parent, and any API servers that it started beside the engine."""
     parent = multiprocessing.parent_process()
     name = multiprocessing.current_process().name
@@ -58,9 +81,3 @@ def _serves(process: psutil.Process) -> bool:
         return False
     # vLLM retitles a Python API server, and runs the Rust one as `vllm-rs frontend`.
     return "::APIServer" in "".join(command[:1]) or command[1:2] == ["frontend"]
-
-
-def _clock_of(pid: int) -> int | None:
-    """It counts nanoseconds. psutil's figures count ticks, which outlast a turn."""
-    clock = ctypes.c_int()
-    return None if _LIBC.clock_getcpuclockid(pid, ctypes.byref(clock)) else clock.value

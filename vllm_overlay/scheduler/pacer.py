@@ -1,6 +1,7 @@
 """Times the host and the device as turns go by, for `pacing.py` to choose from."""
 
 import time
+from typing import NamedTuple
 
 from vllm.v1.core.sched.output import SchedulerOutput
 
@@ -12,6 +13,16 @@ from vllm_overlay.scheduler.planning import Pace, ScheduledStep
 
 # The time that fewer prompt tokens add is mostly fixed, and no guide to a longer one.
 _MIN_PROMPT_TOKENS = 256
+_MAX_SLOWDOWN = 1.05  # of the device, from one burst with a grammar to the next
+
+
+class _Burst(NamedTuple):
+    num_rows: int
+    step_seconds: float
+
+    def bound(self, num_rows: int) -> float:
+        """A step's time grows with its rows, but less than in proportion."""
+        return self.step_seconds * max(num_rows / self.num_rows, 1)
 
 
 class Pacer:
@@ -21,21 +32,35 @@ class Pacer:
         self.front_ends = FrontEnds()
         self._shares_process, self._decode_len = shares_process, decode_len
         self._engine, self._worker, self._front_end = Average(), Average(), Average()
-        self._step_seconds, self._step_rows = 0.0, 1  # of the last burst
+        # With a grammar: the host's time in a step, and the device's with its waits.
+        self._masks, self._masked_step = Average(), Average()
+        self._last = _Burst(1, 0.0)
+        self._by_size: dict[int, _Burst] = {}  # the last in each power of two
         self._prompt_token_seconds = 0.0
         self._busy_since: float | None = None
 
     def pace(self, step: ScheduledStep) -> Pace:
-        times = self._engine.seconds, self._worker.seconds, self._front_end.seconds
-        device = DeviceTimes(
-            self._step_seconds,
-            max(len(step.steps_left) / self._step_rows, 1),
+        return choose_pace(self.host_times(), self.device_times(step))
+
+    def host_times(self) -> HostTimes:
+        return HostTimes(
+            self._engine.seconds,
+            self._worker.seconds,
+            self._front_end.seconds,
+            self._masks.seconds,
+            self._shares_process,
+        )
+
+    def device_times(self, step: ScheduledStep) -> DeviceTimes:
+        bounds = (burst.bound(len(step.steps_left)) for burst in self._by_size.values())
+        return DeviceTimes(
+            self._last.step_seconds,
+            max(min(bounds, default=0), self._masked_step.seconds),
             self._count_extra_tokens(step.num_tokens) * self._prompt_token_seconds,
         )
-        return choose_pace(HostTimes(*times, self._shares_process), device)
 
     def _count_extra_tokens(self, num_tokens: int) -> int:
-        return max(num_tokens - self._step_rows * self._decode_len, 0)
+        return max(num_tokens - self._last.num_rows * self._decode_len, 0)
 
     def begin_settling(self) -> None:
         self._busy_since = time.perf_counter()
@@ -56,13 +81,25 @@ class Pacer:
         if not isinstance(turn, Turn):  # It is the part that was settled early.
             return
         if output.step_seconds:
-            self._step_seconds = output.step_seconds
-            self._step_rows = len(turn.plan.segments[-1].req_ids)
+            num_rows = len(turn.plan.segments[-1].req_ids)
+            self._observe_burst(num_rows, output.step_seconds, output.mask_seconds)
         tokens = self._count_extra_tokens(turn.total_num_scheduled_tokens)
-        if output.opening_seconds and self._step_seconds and tokens:
-            extra = max(output.opening_seconds - self._step_seconds, 0)
+        if output.opening_seconds and self._last.step_seconds and tokens:
+            extra = max(output.opening_seconds - self._last.step_seconds, 0)
             self._prompt_token_seconds = extra / max(tokens, _MIN_PROMPT_TOKENS)
         if (seconds := output.worker_seconds) is not None:
             if turn.plan.reason:  # The device runs such prompts as they are launched.
                 seconds = max(seconds - tokens * self._prompt_token_seconds, 0)
             self._worker.add(seconds)
+
+    def _observe_burst(self, num_rows: int, step: float, masks: float | None) -> None:
+        size = num_rows.bit_length()
+        if masks is None:
+            self._masks, self._masked_step = Average(), Average()
+        else:
+            self._masks.add(masks)
+            self._masked_step.add(step)
+            # Were the device's waits taken for work, they would shorten the next turn.
+            if earlier := self._by_size.get(size):
+                step = min(step, earlier.bound(num_rows) * _MAX_SLOWDOWN)
+        self._last = self._by_size[size] = _Burst(num_rows, step)

@@ -10,7 +10,12 @@ from vllm_overlay.settings import MAX_STEPS
 # Where the host's own turn takes longer, that is the gap whatever the device does.
 MAX_TURN_SECONDS = 0.025
 # For the hops between processes, which no clock here covers, and for jitter.
-MARGIN = 1.25
+MARGIN = 1.75
+# The front end has a queue for its jitter. Much of its work is for each request, which
+# no length of turn saves, so a wider margin would only delay first tokens.
+FRONT_END_MARGIN = 1.25
+# Of a turn with a grammar, the share for which the device may wait on the scheduler.
+MAX_IDLE_SHARE = 0.1
 
 
 class HostTimes(NamedTuple):
@@ -19,6 +24,7 @@ class HostTimes(NamedTuple):
     engine: float  # settling one turn and planning the next
     worker: float  # launching it, less the device's time for prompts on vLLM's path
     front_end: float = 0  # in the busiest process that takes the engine's outputs
+    masks: float = 0  # in each step, or 0 with no grammar
     shares_process: bool = True  # Workers in other processes overlap with the engine.
 
 
@@ -26,7 +32,7 @@ class DeviceTimes(NamedTuple):
     """The seconds that the device is expected to spend on the turn being planned."""
 
     step: float  # in the last burst, or 0 before the first
-    growth: float = 1  # at most, because the batch has grown since
+    slowest_step: float = 0  # if the batch has grown since, or waits for masks
     prompts: float = 0  # that prompt tokens add to the first step
 
 
@@ -38,16 +44,21 @@ def choose_pace(host: HostTimes, device: DeviceTimes) -> Pace:
     """
     if device.step <= 0:
         return Pace(1, 2)  # Only a burst is timed.
-    round_trip = host.engine + host.worker
+    step, round_trip = max(device.step, host.masks), host.engine + host.worker
     own_turn = round_trip if host.shares_process else max(host.engine, host.worker)
 
     def capped(num_steps: int, host_seconds: float) -> int:
         room = max(MAX_TURN_SECONDS, host_seconds) - device.prompts
-        most = int(room / (device.step * device.growth))
-        return max(1, min(num_steps, most, MAX_STEPS))
+        # Two steps make a burst, and so replace a pessimistic bound with a time.
+        safe = max(int(room / max(step, device.slowest_step)), 2)
+        return max(1, min(num_steps, safe, int(room / step), MAX_STEPS))
 
-    to_cover = MARGIN * max(round_trip, host.front_end)
+    to_cover = max(round_trip * MARGIN, host.front_end * FRONT_END_MARGIN)
+    if host.masks:
+        # Each step needs the host, so the device has only one to run meanwhile.
+        away = round_trip if host.shares_process else host.worker
+        to_cover = max(to_cover, (away + host.masks - step) / MAX_IDLE_SHARE)
     return Pace(
-        capped(math.ceil(to_cover / device.step), round_trip),
-        capped(int(own_turn / device.step), own_turn),
+        capped(math.ceil(to_cover / step), round_trip),
+        capped(int(own_turn / step), own_turn),
     )

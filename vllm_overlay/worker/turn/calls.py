@@ -1,7 +1,7 @@
 """Spreads a turn over the engine's calls: `execute_model`, `sample_tokens` and, if
 some tokens leave early, `finish_batch`."""
 
-import functools
+import statistics
 import time
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm_overlay.plan import Turn
 from vllm_overlay.worker.grammar.grammars import AmendedOutput, Grammars
 from vllm_overlay.worker.turn.launches import Job, LaunchQueue
-from vllm_overlay.worker.turn.run import TurnRun, TurnRunner
+from vllm_overlay.worker.turn.run import TurnRunner
 
 # An eager pass that ends about when its launches do has left the device idle between.
 _MIN_OVER_LAUNCH = 1.25
@@ -39,7 +39,8 @@ class OpenTurn:
     ) -> None:
         self._plan, self._run = turn.plan, runner.run_turn(turn)
         self._launches, self._grammars = launches, grammars
-        self._seconds = 0.0
+        self._seconds = 0.0  # in launches that waited for nothing
+        self._after_waits: list[float] = []  # the seconds that followed each wait
         self._forward: VllmForward | None = None
         if self._plan.reason:  # The scheduler fills its masks beside this forward pass.
             launches.drain()
@@ -57,27 +58,34 @@ class OpenTurn:
         return self._close(self._advance(None))
 
     def _advance(self, value: Any) -> AsyncModelRunnerOutput:
+        return self._launches.submit(self._until_next_stop(value))
+
+    def _until_next_stop(self, value: Any) -> Job:
         start = time.perf_counter()
-        launch = self._launches.submit(_until_next_stop(self._run, value))
+        stop = self._run.send(value)
         self._seconds += time.perf_counter() - start
-        return launch
+        while isinstance(stop, torch.cuda.Event):
+            yield stop
+            if not stop.query():  # Here, so that the wait is not timed as work.
+                stop.synchronize()
+            start = time.perf_counter()
+            stop = next(self._run)
+            self._after_waits.append(time.perf_counter() - start)
+        return stop
 
     def _close(self, output: AsyncModelRunnerOutput) -> AsyncModelRunnerOutput:
-        # Waiting on a grammar's steps is no guide.
-        seconds = self._seconds if self._grammars.readback is None else None
-        times = functools.partial(_times, seconds, self._forward)
-        return self._grammars.with_compiled(AmendedOutput(output, times))
+        # vLLM's own step waits for a grammar inside its launch.
+        has_hidden_wait = bool(self._plan.reason and self._grammars.readback)
+        timed = AmendedOutput(output, lambda: self._times(has_hidden_wait))
+        return self._grammars.with_compiled(timed)
 
-
-def _times(seconds: float | None, forward: VllmForward | None) -> dict[str, Any]:
-    """Fields of a `TurnOutput`, to be read once the device has run the turn."""
-    opening = {"opening_seconds": forward.device_seconds()} if forward else {}
-    return {"worker_seconds": seconds, **opening}
-
-
-def _until_next_stop(run: TurnRun, value: Any) -> Job:
-    stop = run.send(value)
-    while isinstance(stop, torch.cuda.Event):
-        yield stop
-        stop = next(run)
-    return stop
+    def _times(self, has_hidden_wait: bool) -> dict[str, Any]:
+        """Fields of a `TurnOutput`, to be read once the device has run the turn."""
+        times: dict[str, Any] = {}
+        if not has_hidden_wait:
+            times["worker_seconds"] = self._seconds
+        if self._after_waits:
+            times["mask_seconds"] = statistics.fmean(self._after_waits)
+        if self._forward is not None:
+            times["opening_seconds"] = self._forward.device_seconds()
+        return times
