@@ -124,6 +124,7 @@ class TurnOutput(ModelRunnerOutput):
     step_seconds: float | None = None  # the device's time for one step of the burst
     opening_seconds: float | None = None  # the same for a first step that is no burst
     worker_seconds: float | None = None  # the host's time to launch the turn
+    mask_seconds: float | None = None  # and, with a grammar, its time in each step
     # For a request whose grammar met an error: how many of all its output tokens stand.
     num_valid_tokens: dict[str, int] = field(default_factory=dict)
     compiled: Sequence[Ticket] = ()  # grammars that every rank now has

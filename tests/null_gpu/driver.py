@@ -28,6 +28,11 @@ def counts():
     return Counts(*out)
 
 
+def occupy(seconds):
+    """Keeps the device busy for that long, after all that it has been given."""
+    _library.nullOccupy(ctypes.c_long(int(seconds * 1e9)))
+
+
 @contextlib.contextmanager
 def trace(path):
     """Writes each launch and its grid to a file. A graph's are indented under it."""
