@@ -7,6 +7,7 @@ from unittest import mock
 import httpx
 import numpy as np
 import transformers as hf
+import uvloop
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -92,20 +93,20 @@ def arguments_for(folder, tokenizer):
 
 
 class FrontEnd:
-    def __init__(self, folder, tokenizer):
+    def __init__(self, folder, tokenizer, core=None, log_stats=False):
         self._args = arguments_for(folder, tokenizer)
         config = AsyncEngineArgs.from_cli_args(self._args).create_engine_config()
         self.tokenizer = tokenizer
-        self.core = ScriptedCore()
+        self.core = core or ScriptedCore()
         with mock.patch.object(
             EngineCoreClient, "make_async_mp_client", return_value=self.core
         ):
-            self.llm = AsyncLLM(config, None, log_stats=False, log_requests=False)
-        self._app = build_app(self._args, TASKS, config.model_config)
+            self.llm = AsyncLLM(config, None, log_stats=log_stats, log_requests=False)
+        self.app = build_app(self._args, TASKS, config.model_config)
         self._client = httpx.AsyncClient(
-            transport=httpx.ASGITransport(self._app), base_url="http://in-process"
+            transport=httpx.ASGITransport(self.app), base_url="http://in-process"
         )
-        self._runner = asyncio.Runner()
+        self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
         self.run = self._runner.run
 
     def restart(self, tool_parser=None, reasoning_parser="", interval=1, **template):
@@ -117,7 +118,7 @@ class FrontEnd:
         args.default_chat_template_kwargs = template
         self.llm.scheduler_config.stream_interval = interval
         self.llm.output_processor.stream_interval = interval
-        self.run(init_app_state(self.llm, self._app.state, args, TASKS))
+        self.run(init_app_state(self.llm, self.app.state, args, TASKS))
 
     def script(self, text, bursts=(1,), lag=1):
         self.core.token_ids = self.tokenizer.encode(text)
