@@ -12,57 +12,21 @@ from vllm.tool_parsers import ToolParserManager
 
 from tests.patches.formats import (
     ARGUMENTS,
+    CASES,
     CONTENT,
-    MARKERS,
     NEED_THEIR_MODEL,
     REASONING,
     REASONING_FORMATS,
+    THINKING,
     TOOL_FORMATS,
     markers_in,
 )
-from tests.patches.front_end import FrontEnd
 from tests.support.clients import APIS, ask
-from tests.support.models import make_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:max_tokens is deprecated")
 
 PARSED_APIS = ["chat", "responses", "messages", "generate-derender"]
 TAKE_AN_INTERVAL = [api for api in APIS if api not in ("responses", "messages")]
-THINKING = dict(thinking=True, enable_thinking=True, reasoning_effort="high")
-
-
-def both(tool, reasoning):
-    text = REASONING_FORMATS[reasoning].replace(CONTENT, TOOL_FORMATS[tool])
-    return tool, reasoning, text
-
-
-def twice(tool):
-    call = TOOL_FORMATS[tool].removeprefix(CONTENT)
-    return tool, "", CONTENT + call + call
-
-
-# Muse's calls are messages, whose framing only its reasoning parser reads.
-CASES = [
-    (name, name if name.startswith("muse") else "", text)
-    for name, text in TOOL_FORMATS.items()
-]
-CASES += [(None, name, text) for name, text in REASONING_FORMATS.items()]
-CASES += [
-    both("deepseek_v31", "deepseek_r1"),
-    both("hermes", "qwen3"),
-    both("qwen3_coder", "deepseek_r1"),
-    both("qwen3_coder", "qwen3"),
-    twice("hermes"),
-    twice("glm47"),
-]
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("front_end")
-    front_end = FrontEnd(folder, make_tokenizer(markers=MARKERS))
-    yield front_end
-    front_end.close()
 
 
 def arrive_at_random(rng, server, text, api):
@@ -235,3 +199,19 @@ def test_a_stop_string_may_begin_at_or_inside_a_marker(server, reasoning):
         for stop in marker, marker[2:]:
             whole = ask(server.post, "chat", False, tools=False, stop=stop)
             assert ask(server.post, "chat", True, tools=False, stop=stop) == whole
+
+
+@pytest.mark.parametrize("api", ["responses", "messages"])
+@pytest.mark.parametrize(("tool", "events"), [("hermes", 5), ("granite4", 11)])
+def test_a_plain_burst_leaves_as_one_event_in_every_api(server, api, tool, events):
+    server.restart(tool)
+    server.script("0123456789!", bursts=[1, 4, 4, 3])
+    texts = []
+
+    def post(path, body):
+        texts.append(server.post(path, body))
+        return texts[0]
+
+    assert ask(post, api, True).content == "0123456789!"
+    kind = "response.output_text.delta" if api == "responses" else "content_block_delta"
+    assert texts[0].count(f"event: {kind}") == events  # The last burst is never plain.
