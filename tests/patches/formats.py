@@ -163,34 +163,6 @@ REASONING_FORMATS = _by_name({
     "seed_oss": f"<seed:think>{REASONING}</seed:think>{CONTENT}",
 })  # fmt: skip
 
-THINKING = dict(thinking=True, enable_thinking=True, reasoning_effort="high")
-
-
-def _both(tool, reasoning):
-    text = REASONING_FORMATS[reasoning].replace(CONTENT, TOOL_FORMATS[tool])
-    return tool, reasoning, text
-
-
-def _twice(tool):
-    call = TOOL_FORMATS[tool].removeprefix(CONTENT)
-    return tool, "", CONTENT + call + call
-
-
-# Muse's calls are messages, whose framing only its reasoning parser reads.
-CASES = [
-    (name, name if name.startswith("muse") else "", text)
-    for name, text in TOOL_FORMATS.items()
-]
-CASES += [(None, name, text) for name, text in REASONING_FORMATS.items()]
-CASES += [
-    _both("deepseek_v31", "deepseek_r1"),
-    _both("hermes", "qwen3"),
-    _both("qwen3_coder", "deepseek_r1"),
-    _both("qwen3_coder", "qwen3"),
-    _twice("hermes"),
-    _twice("glm47"),
-]
-
 # These need their model's own tokenizer, or another package.
 NEED_THEIR_MODEL = {
     "tool": {"beam", "cohere_command3", "cohere_command4", "ergo", "hf", "openai"},

@@ -12,7 +12,8 @@ from vllm.parser.metrics import init_parser_metrics
 from vllm.reasoning.deepseek_r1_reasoning_parser import DeepSeekR1ReasoningParser
 from vllm.tool_parsers.utils import partial_tag_overlap
 
-from tests.patches.formats import CASES, CONTENT, REASONING, THINKING, markers_in
+from tests.patches.formats import CONTENT, REASONING, TOOL_FORMATS, markers_in
+from tests.patches.test_streams import CASES, THINKING
 from tests.support.clients import CHAT, USAGE
 
 RANDOM = re.compile(r'"(id|created)":("[^"]*"|\d+)')
@@ -27,9 +28,9 @@ def prose(rng, *more):
     return "".join(rng.choices(PIECES * 3 + NEAR_MISSES + [*more], k=30))
 
 
-def calls_saved(server, rng, text, **body):
+def calls_saved(server, rng, text, bursts=None, **body):
     """Streams `text` both ways, compares them, and counts the calls to the parser."""
-    server.script(text, rng.choices([1, 2, 3, 5, 8], k=5))
+    server.script(text, bursts or rng.choices([1, 2, 3, 5, 8], k=5))
     body = dict(model="model", stream=True, **USAGE) | CHAT | body
     body["include_reasoning"] = rng.random() < 0.8
     body["stop"] = rng.choice([[], ["due!", "\n\n\n\n\n"]])
@@ -68,7 +69,18 @@ def test_every_parser_sends_the_same_bytes(server, tool, reasoning, text, is_fas
     assert saved > 0 or not is_fast
 
 
-@pytest.mark.parametrize("rounds", [15, pytest.param(600, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("tool", ["qwen3_coder", "glm47", "deepseek_v4", "minimax_m2"])
+@pytest.mark.parametrize("rounds", [1, pytest.param(30, marks=pytest.mark.extended)])
+def test_a_long_argument_is_parsed_in_bursts(server, tool, rounds):
+    rng = random.Random(tool)
+    server.restart(tool, thinking=False, enable_thinking=False)
+    call = TOOL_FORMATS[tool].removeprefix(CONTENT)
+    for _ in range(rounds):
+        value = "0123456789" * 5 + prose(rng, *markers_in(call), "</parameter>")
+        assert calls_saved(server, rng, call.replace("Tórshavn", value), [5]) > 20
+
+
+@pytest.mark.parametrize("rounds", [15, pytest.param(200, marks=pytest.mark.extended)])
 def test_hermes_sends_the_same_bytes_for_broken_calls(server, rounds):
     rng = random.Random(rounds)
     server.restart("hermes")

@@ -12,12 +12,10 @@ from vllm.tool_parsers import ToolParserManager
 
 from tests.patches.formats import (
     ARGUMENTS,
-    CASES,
     CONTENT,
     NEED_THEIR_MODEL,
     REASONING,
     REASONING_FORMATS,
-    THINKING,
     TOOL_FORMATS,
     markers_in,
 )
@@ -27,6 +25,33 @@ pytestmark = pytest.mark.filterwarnings("ignore:max_tokens is deprecated")
 
 PARSED_APIS = ["chat", "responses", "messages", "generate-derender"]
 TAKE_AN_INTERVAL = [api for api in APIS if api not in ("responses", "messages")]
+THINKING = dict(thinking=True, enable_thinking=True, reasoning_effort="high")
+
+
+def both(tool, reasoning):
+    text = REASONING_FORMATS[reasoning].replace(CONTENT, TOOL_FORMATS[tool])
+    return tool, reasoning, text
+
+
+def twice(tool):
+    call = TOOL_FORMATS[tool].removeprefix(CONTENT)
+    return tool, "", CONTENT + call + call
+
+
+# Muse's calls are messages, whose framing only its reasoning parser reads.
+CASES = [
+    (name, name if name.startswith("muse") else "", text)
+    for name, text in TOOL_FORMATS.items()
+]
+CASES += [(None, name, text) for name, text in REASONING_FORMATS.items()]
+CASES += [
+    both("deepseek_v31", "deepseek_r1"),
+    both("hermes", "qwen3"),
+    both("qwen3_coder", "deepseek_r1"),
+    both("qwen3_coder", "qwen3"),
+    twice("hermes"),
+    twice("glm47"),
+]
 
 
 def arrive_at_random(rng, server, text, api):

@@ -17,6 +17,10 @@ CALL = (
     f'{PROSE[:300]}<tool_call>\n{{"name": "sail", "arguments": '
     f'{{"port": "{PROSE[:600]}"}}}}\n</tool_call>'
 )
+XML_CALL = (
+    f"<tool_call>\n<function=sail>\n<parameter=port>\n{PROSE[:850]}\n</parameter>\n"
+    "</function>\n</tool_call>"
+)
 
 
 @dataclass
@@ -32,9 +36,8 @@ def _chat(text=PROSE, **body):
     return Workload("/v1/chat/completions", body, text)
 
 
-def _reasoning(name):
-    workload = _chat(THOUGHT)
-    workload.parsers["reasoning_parser"] = name
+def _parsed(workload, **parsers):
+    workload.parsers |= parsers
     return workload
 
 
@@ -49,8 +52,9 @@ WORKLOADS = {
     "chat": _chat(),
     "chat-tools": _chat(**CHAT),
     "chat-call": _chat(CALL, **CHAT),
-    "chat-qwen3": _reasoning("qwen3"),
-    "chat-deepseek_r1": _reasoning("deepseek_r1"),
+    "chat-qwen3_coder": _parsed(_chat(XML_CALL, **CHAT), tool_parser="qwen3_coder"),
+    "chat-qwen3": _parsed(_chat(THOUGHT), reasoning_parser="qwen3"),
+    "chat-deepseek_r1": _parsed(_chat(THOUGHT), reasoning_parser="deepseek_r1"),
     "responses": Workload("/v1/responses", _RESPONSE),
     "messages": Workload("/v1/messages", _MESSAGE),
     "completions-logprobs": Workload("/v1/completions", _COMPLETION | {"logprobs": 5}),
