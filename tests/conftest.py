@@ -2,7 +2,6 @@
 
 import functools
 import os
-import shutil
 
 import pytest
 import torch
@@ -65,14 +64,9 @@ def stock(models):
 @pytest.fixture(scope="session")
 def unpatched(tmp_path_factory):
     """A folder in which Python imports vLLM as it ships."""
-    from vllm_overlay.cli import main
-    from vllm_overlay.series.target import find_target
+    from tests.support.unpatched import save_unpatched
 
-    root = tmp_path_factory.mktemp("unpatched")
-    installed = find_target(None, "").root
-    shutil.copytree(installed / "vllm", root / "vllm", copy_function=os.symlink)
-    assert main(["revert", "--target", str(root)]) == 0
-    return root
+    return save_unpatched(tmp_path_factory.mktemp("unpatched"))
 
 
 def pytest_addoption(parser):

@@ -43,10 +43,13 @@ ENV = dict(
 )
 if not HAS_GPU:
     ENV |= dict(VLLM_OVERLAY_DEVICE="host", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
-# These run kernels or whole engines.
+# These run kernels or whole engines, or need a tokenizer that has no stub.
 NEED_A_GPU = {
     "distributed/test_custom_all_reduce.py",
+    "detokenizer/test_leading_space_tokens.py",
     "detokenizer/test_min_tokens.py",
+    "reasoning/test_base_thinking_reasoning_parser.py",
+    "tool_parsers/test_hermes_tool_parser.py",
     "v1/attention/test_attention_backends.py",
     "v1/engine/test_engine_core.py",
     "v1/engine/test_engine_core_client.py",
