@@ -1,8 +1,9 @@
-"""Stands in for the values of a forward pass with FlashAttention.
+"""Stands in for the values of a forward pass.
 
 Each token carries a hash of its inputs. An attention layer writes the hash to the KV
 cache, and mixes in all that the token sees there. So the hidden states mean nothing,
 but two paths agree on them only if they gave the real kernels the same metadata.
+`backends.py` finds that metadata for each backend.
 """
 
 import functools
@@ -12,7 +13,6 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-from vllm.v1.attention.backends import flash_attn
 
 from tests.null_gpu.driver import enqueue, on_cpu
 from vllm_overlay.host.memory import tensors_in
@@ -41,8 +41,11 @@ def _first_bytes(rows):
     )
 
 
-def _begin(input_ids, positions, hidden_states):
-    hashes = _mixed(_mixed(np.uint64(1), input_ids.numpy()), positions.numpy())
+def _begin(input_ids, inputs_embeds, positions, hidden_states):
+    inputs = input_ids.numpy() if inputs_embeds is None else _first_bytes(inputs_embeds)
+    hashes = _mixed(np.uint64(1), inputs)
+    for axis in np.atleast_2d(positions.numpy()):  # M-RoPE has three.
+        hashes = _mixed(hashes, axis)
     if hidden_states is not None:  # An EAGLE head's, rounded past any summing order.
         signs = (hidden_states[:, :8] > 0).to(torch.uint8)
         hashes = _mixed(hashes, _first_bytes(signs))
@@ -72,6 +75,8 @@ def _attend(cache, starts, seq_lens, block_table, schedule, limits, window):
     if len(block_table) != len(seq_lens):
         raise RuntimeError("The block table is for another number of requests.")
     is_stale = schedule is not None and schedule[0] != _schedule_of(starts, seq_lens)
+    if isinstance(starts, int):  # Each row has that many tokens.
+        starts = starts * torch.arange(len(seq_lens) + 1)
     starts = starts.tolist()
     for start, end, length, blocks in zip(
         starts, starts[1:], seq_lens.tolist(), block_table
@@ -96,7 +101,25 @@ def _later(function, *args):
     enqueue(functools.partial(function, *map(on_cpu, args)))
 
 
-def _after(owner, name):
+def write(cache, slots):
+    _later(_write, cache, slots)
+
+
+def attend(cache, starts, seq_lens, block_table, limits, window=-1, schedule=None):
+    """`limits` are the longest query and sequence that the kernel was told of."""
+    _later(_attend, cache, starts, seq_lens, block_table, schedule, limits, window)
+
+
+def schedule(result, *, cu_seqlens_q, cache_seqlens, **kwargs):
+    """FlashAttention 3's, which must be for the lengths that its kernel then gets."""
+
+    def fill(result, *lengths):
+        result.fill_(_schedule_of(*lengths))
+
+    _later(fill, result, cu_seqlens_q, cache_seqlens)
+
+
+def after(owner, name):
     """The real method runs first, and its result is passed on."""
 
     def decorate(addition):
@@ -113,10 +136,10 @@ def _after(owner, name):
 
 
 def install():
-    @_after(BaseModelLoader, "load_model")
+    @after(BaseModelLoader, "load_model")
     def hook(model, *args, **kwargs):
         def begin(model, args, inputs):
-            names = "input_ids", "positions", "hidden_states"
+            names = "input_ids", "inputs_embeds", "positions", "hidden_states"
             _later(_begin, *map(inputs.get, names))
 
         def end(model, args, result):
@@ -124,22 +147,3 @@ def install():
 
         model.register_forward_pre_hook(begin, with_kwargs=True)
         model.register_forward_hook(end)
-
-    @_after(flash_attn.FlashAttentionImpl, "do_kv_cache_update")
-    def write(_, impl, layer, key, value, kv_cache, slot_mapping):
-        _later(_write, kv_cache, slot_mapping)
-
-    @_after(flash_attn.FlashAttentionImpl, "forward")
-    def attend(_, impl, layer, query, key, value, kv_cache, meta, *args, **kwargs):
-        if meta is not None:
-            tensors = meta.query_start_loc, meta.seq_lens, meta.block_table
-            limits = meta.max_query_len, meta.max_seq_len
-            rest = meta.scheduler_metadata, limits, impl.sliding_window[0]
-            _later(_attend, kv_cache, *tensors, *rest)
-
-    @_after(flash_attn, "get_scheduler_metadata")
-    def schedule(result, *, cu_seqlens_q, cache_seqlens, **kwargs):
-        def write(result, *lengths):
-            result.fill_(_schedule_of(*lengths))
-
-        _later(write, result, cu_seqlens_q, cache_seqlens)
