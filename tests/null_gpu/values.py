@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map
 from triton.runtime.jit import JITFunction
 from vllm import forward_context
+from vllm.ir.op import IrOp
 
 from tests.null_gpu.driver import enqueue, on_cpu
 from vllm_overlay.host.memory import tensors_in
@@ -34,7 +35,14 @@ class _Values(TorchDispatchMode):
         if op.has_kernel_for_dispatch_key(composite):
             with self:
                 return op._op_dk(composite, *args, **kwargs)
+        if _is_indexing_by_mask(op, args):  # CUDA's path would read a garbage count.
+            cpu_args, cpu_kwargs = tree_map(on_cpu, (args, kwargs))
+            return tree_map(torch.Tensor.cuda, op(*cpu_args, **cpu_kwargs))
         result = op(*args, **kwargs)
+        if op.namespace == "vllm_ir":  # such as the norm before an MTP layer's LM head
+            with self:
+                native = IrOp.registry[op.overloadpacket.__name__].impls["native"]
+                return native.impl_fn(*args, **kwargs)
         if op.namespace != "aten" or is_view(op):
             return result
         outputs = tensors_in(result)
@@ -47,14 +55,24 @@ class _Values(TorchDispatchMode):
             enqueue(targets[0].zero_)
             return result
         cpu_args, cpu_kwargs = tree_map(on_cpu, (args, kwargs))
-        if (
-            torch.Tag.dynamic_output_shape in op.tags
-            and not torch.cuda.is_current_stream_capturing()
-        ):
-            device = outputs[0].device
-            return tree_map(lambda t: t.to(device), op(*cpu_args, **cpu_kwargs))
+        if _is_dynamic(op):
+            return tree_map(torch.Tensor.cuda, op(*cpu_args, **cpu_kwargs))
         enqueue(functools.partial(_compute, op, cpu_args, cpu_kwargs, targets))
         return result
+
+
+def _is_dynamic(op):
+    """A capture must see the real operation, which may be one that it forbids."""
+    return (
+        torch.Tag.dynamic_output_shape in op.tags
+        and not torch.cuda.is_current_stream_capturing()
+    )
+
+
+def _is_indexing_by_mask(op, args):
+    if op is not aten.index.Tensor or not args[0].is_cuda or is_fake(args[0]):
+        return False
+    return _is_dynamic(op) and any(t.dtype == torch.bool for t in tensors_in(args[1]))
 
 
 def _compute(op, args, kwargs, targets):
