@@ -12,7 +12,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-CARDS = "h100", "a100", "l4", "b200"
+CARDS = "h100", "a100", "l4", "rtx5090", "b200"
 HERE = Path(__file__).parent
 SITE = Path(sysconfig.get_path("purelib"))
 CUDA = SITE / "nvidia/cu13"
