@@ -116,8 +116,9 @@ class Reason(enum.StrEnum):
     ATTENTION_BACKEND = (
         "attention_backend",
         Scope.SERVER,
-        "The backend plans on the host: FlashInfer, MLA and others.",
-        "`--attention-backend FLASH_ATTN` or `TRITON_ATTN`",
+        "The backend plans on the host, as FlashInfer's native decode does, or has no "
+        "adapter.",
+        "`--attention-backend FLASH_ATTN` or `TRITON_ATTN`, or for MLA `TRITON_MLA`",
     )
     KV_CACHE_TYPE = (
         "kv_cache_type",

@@ -12,6 +12,9 @@ def register():
     from vllm.device_allocator import cumem
     from vllm.v1.core.sched.scheduler import Scheduler
 
+    from tests.null_gpu import backends
+
+    backends.install(has_values=os.environ["NULL_GPU_VALUES"] != "0")
     # Sleep mode opens the real CUDA runtime by its path, which no preload can redirect.
     cumem.libcudart = cumem.CudaRTLibrary(os.environ["LD_PRELOAD"])
     if os.environ["NULL_GPU_VALUES"] == "0":

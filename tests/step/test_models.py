@@ -73,12 +73,8 @@ def _histories(llm):
     ids=str,
 )
 def test_attention_backend(models, attention):
-    reasons = ["prompt_logprobs"]
-    if attention.get("flash_attn_version") == 2:
-        reasons.append("no_ragged_graphs")
-    run_both(
-        models("dense"), random_mix(304), reasons=reasons, attention_config=attention
-    )
+    options = dict(attention_config=attention, max_num_batched_tokens=256)
+    run_both(models("dense"), random_mix(304), **options)  # Prompts span two tiles.
 
 
 @pytest.mark.cuda

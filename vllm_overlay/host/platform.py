@@ -78,8 +78,18 @@ class HostPlatform(Platform):
         config.get_supported_act_dtypes = lambda *args: [torch.float32]
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None
+    ) -> str:
+        if attn_selector_config.use_mla:
+            return "vllm_overlay.host.latent_attention.HostMLABackend"
         return "vllm_overlay.host.attention.HostAttentionBackend"
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> Any:
+        from vllm_overlay.host.latent_attention import HostMLAPrefill
+
+        return HostMLAPrefill
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

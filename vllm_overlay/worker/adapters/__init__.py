@@ -11,9 +11,12 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_overlay.reasons import Reason
 from vllm_overlay.worker.adapters.base import Adapter, AttentionAdapter, StateAdapter
+from vllm_overlay.worker.adapters.composite import Composite
 from vllm_overlay.worker.adapters.default_state import DefaultState
 from vllm_overlay.worker.adapters.flash_attention import FlashAttention
+from vllm_overlay.worker.adapters.flashinfer import FlashInfer
 from vllm_overlay.worker.adapters.hybrid_state import HybridState
+from vllm_overlay.worker.adapters.latent_attention import LatentAttention
 from vllm_overlay.worker.adapters.lora import Lora
 from vllm_overlay.worker.adapters.recurrent_layers import RecurrentLayers
 from vllm_overlay.worker.adapters.triton_attention import TritonAttention
@@ -22,6 +25,9 @@ _STATES: tuple[type[StateAdapter], ...] = (DefaultState, HybridState)
 _BACKENDS: tuple[type[AttentionAdapter], ...] = (
     FlashAttention,
     TritonAttention,
+    FlashInfer,
+    Composite,
+    LatentAttention,
     RecurrentLayers,
 )
 

@@ -39,6 +39,12 @@ class Adapter(ABC):
         """The device's work before each forward pass. It is captured."""
 
 
+def builder_name(group: AttentionGroup) -> str:
+    """For a builder whose module is slow to import, or needs a GPU."""
+    builder = group.backend.get_builder_cls()
+    return f"{builder.__module__}.{builder.__name__}"
+
+
 class AttentionAdapter(Adapter):
     """For the layers of one backend."""
 
