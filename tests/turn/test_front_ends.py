@@ -86,6 +86,7 @@ class Finder:
 )
 def test_each_of_vllms_front_ends_is_found(models, tmp_path, way, flags, rust, others):
     env = {
+        "VLLM_OVERLAY": "1",  # It needs no graphs.
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_USE_RUST_FRONTEND": rust,
         "VLLM_ENABLE_V1_MULTIPROCESSING": "1",

@@ -11,7 +11,6 @@ from vllm_overlay.plan import Plan, Segment, Turn, TurnOutput
 from vllm_overlay.scheduler import pacing
 from vllm_overlay.scheduler.pacer import Pacer
 from vllm_overlay.scheduler.pacing import (
-    FRONT_END_MARGIN,
     MARGIN,
     MAX_TURN_SECONDS,
     DeviceTimes,
@@ -32,14 +31,12 @@ SUITE = {
 def test_the_fewest_steps_that_cover_the_host_within_the_cap(seed):
     rng = random.Random(seed)
     for _ in range(1000):
-        step, engine, worker, front_end, prompts = (
-            10 ** rng.uniform(-4, -1) for _ in range(5)
-        )
+        step, engine, worker, prompts = (10 ** rng.uniform(-4, -1) for _ in range(4))
         slowest = step * rng.choice([1, 1, 3])
         device = DeviceTimes(step, slowest, rng.choice([0, prompts]))
-        steps = choose_pace(HostTimes(engine, worker, front_end), device).usual
+        steps = choose_pace(HostTimes(engine, worker), device).usual
         assert 1 <= steps <= MAX_STEPS
-        to_cover = max((engine + worker) * MARGIN, front_end * FRONT_END_MARGIN)
+        to_cover = (engine + worker) * MARGIN
         assert (steps - 1) * step < to_cover
         room = max(MAX_TURN_SECONDS, engine + worker) - device.prompts
         assert steps == 1 or steps * (step if steps == 2 else slowest) <= room
@@ -59,10 +56,26 @@ def test_each_suite_row_keeps_its_device_busy_within_stocks_gap(row):
         assert on_device <= max(MAX_TURN_SECONDS, host)
 
 
-def test_a_slow_front_end_lengthens_turns_but_not_past_the_cap():
-    hosts = [HostTimes(0.002, 0.001, front_end) for front_end in (0, 0.012, 1)]
-    steps = [choose_pace(host, DeviceTimes(0.0039)).usual for host in hosts]
-    assert steps == [2, 4, 6]
+@pytest.mark.parametrize("start", [1, 6])
+@pytest.mark.parametrize(
+    ("turn_ms", "step_ms", "settled"),
+    [
+        (0, 0, {1}),
+        (2, 0.8, {1}),
+        (6, 1, {3}),
+        (1, 2, {1, 2}),
+        (3, 5, {6}),
+        (99, 0, {6}),
+    ],
+)
+def test_turns_settle_where_the_front_end_keeps_up(start, turn_ms, step_ms, settled):
+    """It spends some time on each turn and some on each step, and has one core."""
+    step, steps = 0.0039, start
+    for _ in range(8):
+        front_end = min((turn_ms + step_ms * steps) / 1000, step * steps)
+        host = HostTimes(0.001, 0.001, front_end, turn=step * steps)
+        steps = choose_pace(host, DeviceTimes(step)).usual
+    assert steps in settled
 
 
 def test_with_a_grammar_the_schedulers_turn_is_spread_over_more_steps():

@@ -31,13 +31,15 @@ class Pacer:
     def __init__(self, shares_process: bool, decode_len: int) -> None:
         self.front_ends = FrontEnds()
         self._shares_process, self._decode_len = shares_process, decode_len
-        self._engine, self._worker, self._front_end = Average(), Average(), Average()
+        self._engine, self._worker = Average(), Average()
+        self._front_end, self._turn = Average(), Average()
         # With a grammar: the host's time in a step, and the device's with its waits.
         self._masks, self._masked_step = Average(), Average()
         self._last = _Burst(1, 0.0)
         self._by_size: dict[int, _Burst] = {}  # the last in each power of two
         self._prompt_token_seconds = 0.0
         self._busy_since: float | None = None
+        self._planned_at = 0.0
 
     def pace(self, step: ScheduledStep) -> Pace:
         return choose_pace(self.host_times(), self.device_times(step))
@@ -49,6 +51,7 @@ class Pacer:
             self._front_end.seconds,
             self._masks.seconds,
             self._shares_process,
+            self._turn.seconds,
         )
 
     def device_times(self, step: ScheduledStep) -> DeviceTimes:
@@ -70,11 +73,12 @@ class Pacer:
         self._busy_since = None
 
     def end_planning(self, turn: Turn) -> None:
-        front_end_seconds = self.front_ends.take_seconds()
+        now, front_end_seconds = time.perf_counter(), self.front_ends.take_seconds()
         if turn.plan.segments and self._busy_since is not None:
-            self._engine.add(time.perf_counter() - self._busy_since)
+            self._engine.add(now - self._busy_since)
             self._front_end.add(front_end_seconds)
-        self._busy_since = None
+            self._turn.add(now - self._planned_at)
+        self._busy_since, self._planned_at = None, now
 
     def observe(self, turn: SchedulerOutput, output: TurnOutput) -> None:
         """Takes the workers' times from a turn's last output."""

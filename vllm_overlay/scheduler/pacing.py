@@ -11,9 +11,8 @@ from vllm_overlay.settings import MAX_STEPS
 MAX_TURN_SECONDS = 0.025
 # For the hops between processes, which no clock here covers, and for jitter.
 MARGIN = 1.75
-# The front end has a queue for its jitter. Much of its work is for each request, which
-# no length of turn saves, so a wider margin would only delay first tokens.
-FRONT_END_MARGIN = 1.25
+# The front end has a queue for its jitter, so more would only delay first tokens.
+FRONT_END_MARGIN = 1.1
 # Of a turn with a grammar, the share for which the device may wait on the scheduler.
 MAX_IDLE_SHARE = 0.1
 
@@ -26,6 +25,7 @@ class HostTimes(NamedTuple):
     front_end: float = 0  # in the busiest process that takes the engine's outputs
     masks: float = 0  # in each step, or 0 with no grammar
     shares_process: bool = True  # Workers in other processes overlap with the engine.
+    turn: float = 0  # from one to the next, while `front_end` was measured
 
 
 class DeviceTimes(NamedTuple):
@@ -53,7 +53,7 @@ def choose_pace(host: HostTimes, device: DeviceTimes) -> Pace:
         safe = max(int(room / max(step, device.slowest_step)), 2)
         return max(1, min(num_steps, safe, int(room / step), MAX_STEPS))
 
-    to_cover = max(round_trip * MARGIN, host.front_end * FRONT_END_MARGIN)
+    to_cover = max(round_trip * MARGIN, _shortest_turn_for_front_end(host))
     if host.masks:
         # Each step needs the host, so the device has only one to run meanwhile.
         away = round_trip if host.shares_process else host.worker
@@ -62,3 +62,15 @@ def choose_pace(host: HostTimes, device: DeviceTimes) -> Pace:
         capped(math.ceil(to_cover / step), round_trip),
         capped(int(own_turn / step), own_turn),
     )
+
+
+def _shortest_turn_for_front_end(host: HostTimes) -> float:
+    """Half of its time is taken to be for tokens and requests, not for turns.
+
+    That half grows with the turn. Taking it as fixed would keep a long turn long. The
+    half only sets how fast turns change: they settle where the front end just keeps up.
+    """
+    if not host.front_end:
+        return 0
+    half = host.front_end * FRONT_END_MARGIN / 2
+    return half / (1 - half / max(host.turn, host.front_end))
