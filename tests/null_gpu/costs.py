@@ -1,10 +1,11 @@
-"""Sets the overlay's KV capacity and warm start-up time beside stock's.
+"""Sets the overlay's KV capacity, warm start-up time and decode costs beside stock's.
 
 Usage: python -m tests.null_gpu.costs [DEPLOYMENT...]
 """
 
 import json
 import os
+import random
 import subprocess
 import sys
 import time
@@ -12,18 +13,23 @@ from typing import NamedTuple
 
 from tests.null_gpu.build import CACHE, environment
 
-# The model, the card, and whether it has EAGLE-3 drafts.
+# The model, the card, and its kind of drafter.
 DEPLOYMENTS = {
-    "qwen3-0.6b-h100": ("qwen3-0.6b", "h100", False),
-    "qwen3-1.7b-eagle3-h100": ("qwen3-1.7b", "h100", True),
-    "llama3-8b-l4": ("llama3-8b", "l4", False),
+    "qwen3-0.6b-h100": ("qwen3-0.6b", "h100", None),
+    "qwen3-1.7b-eagle3-h100": ("qwen3-1.7b", "h100", "eagle3"),
+    "llama3-8b-l4": ("llama3-8b", "l4", None),
+    "qwen3.5-0.8b-h100": ("qwen3.5-0.8b", "h100", None),
+    "qwen3.5-0.8b-mtp-h100": ("qwen3.5-0.8b", "h100", "mtp"),
 }
+NUM_DRAFTS, NUM_REQUESTS, STEPS_A_TURN, STEPS_MEASURED = 3, 256, 4, 64
 
 
 class Cost(NamedTuple):
     kv_blocks: int
     cpu_seconds: float
     graphs: int
+    launches_a_step: float
+    cpu_us_a_token: float
 
 
 def measure(deployment, mode):
@@ -31,6 +37,7 @@ def measure(deployment, mode):
     _, card, _ = DEPLOYMENTS[deployment]
     env = os.environ | environment(card, values=False)
     env |= {"VLLM_OVERLAY": mode, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    env["VLLM_OVERLAY_STEPS"] = str(STEPS_A_TURN)
     code = f"from tests.null_gpu.costs import _start; _start({deployment!r})"
     result = subprocess.run(
         [sys.executable, "-c", code], env=env, capture_output=True, text=True
@@ -46,30 +53,63 @@ def _start(deployment):
     from tests.null_gpu.driver import counts
     from vllm_overlay.bench.models import write_model
 
-    name, _, has_drafts = DEPLOYMENTS[deployment]
+    name, _, method = DEPLOYMENTS[deployment]
     before = time.process_time()
     model, head = write_model(name, CACHE / "models")
     writing = time.process_time() - before
-    drafts = {"method": "eagle3", "model": str(head), "num_speculative_tokens": 3}
+    drafts = {
+        "method": method,
+        "model": str(head),
+        "num_speculative_tokens": NUM_DRAFTS,
+    }
     arguments = EngineArgs(
         str(model),
         load_format="dummy",
-        speculative_config=drafts if has_drafts else None,
+        speculative_config=drafts if method else None,
     )
     engine = LLMEngine.from_engine_args(arguments, UsageContext.OPENAI_API_SERVER)
     blocks = engine.vllm_config.cache_config.num_gpu_blocks
-    cost = Cost(blocks, time.process_time() - writing, counts().graphs)
-    print(json.dumps(cost), flush=True)
+    start_up = blocks, time.process_time() - writing, counts().graphs
+    decode = _decode(engine, decode_len=1 + NUM_DRAFTS * bool(method))
+    print(json.dumps(Cost(*start_up, *decode)), flush=True)
     os._exit(0)
+
+
+def _decode(engine, decode_len):
+    """A full greedy batch, in the engine core alone. Every draft is accepted."""
+    from vllm import SamplingParams
+
+    from tests.null_gpu.driver import counts
+
+    rng, core = random.Random(0), engine.engine_core.engine_core
+    block_size = engine.vllm_config.cache_config.block_size
+    params = SamplingParams(temperature=0, max_tokens=2000, ignore_eos=True)
+    for index in range(NUM_REQUESTS):  # Some reach the end of a block in each turn.
+        prompt = rng.choices(range(5000, 9000), k=16 + rng.randrange(block_size))
+        engine.add_request(str(index), {"prompt_token_ids": prompt}, params)
+
+    def run(num_steps):
+        num_tokens = 0
+        while num_tokens < num_steps * NUM_REQUESTS * decode_len:
+            for each in engine.engine_core.get_output().outputs:
+                num_tokens += len(each.new_token_ids)
+        return num_tokens
+
+    while core.scheduler.waiting:
+        engine.engine_core.get_output()
+    run(4 * STEPS_A_TURN)
+    launches, seconds = counts().launches, time.process_time()
+    num_tokens = run(STEPS_MEASURED)
+    launches, seconds = counts().launches - launches, time.process_time() - seconds
+    assert len(core.scheduler.running) == NUM_REQUESTS
+    return launches * NUM_REQUESTS * decode_len / num_tokens, 1e6 * seconds / num_tokens
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or DEPLOYMENTS:
         # The first of each fills the compile cache.
         runs = [[measure(name, mode) for mode in ("0", "strict")] for _ in range(3)]
-        stock, overlay = (
-            min(costs, key=lambda c: c.cpu_seconds) for costs in zip(*runs)
-        )
+        stock, overlay = (Cost(*map(min, *costs)) for costs in zip(*runs))
         print(f"{name}, on the null GPU")
         for field, ours, theirs in zip(Cost._fields, overlay, stock):
             print(f"  {field}: {ours:.5g} / {theirs:.5g} = {ours / theirs:.3f}")
