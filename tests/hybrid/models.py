@@ -13,20 +13,21 @@ _EMBEDDING_SCALE = 100
 def _qwen3_5(config_class, model_class, **text):
     """With a vision tower and M-RoPE, as every published checkpoint has."""
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
-    text |= dict(
+    rope["mrope_section"] = [11, 11, 10] if text.get("head_dim") == 256 else [3, 3, 2]
+    defaults = dict(
         num_hidden_layers=3,
         layer_types=[_LINEAR, _LINEAR, _FULL],
         linear_num_key_heads=1,
         linear_num_value_heads=2,
         linear_key_head_dim=32,
         linear_value_head_dim=32,
-        rope_parameters=rope | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
+        rope_parameters=rope | {"mrope_interleaved": True},
         mtp_num_hidden_layers=1,
     )
     vision = dict(depth=1, hidden_size=64, intermediate_size=64, num_heads=1)
     return model_class(
         config_class(
-            text_config=TEXT | text,
+            text_config=TEXT | defaults | text,
             vision_config=vision
             | dict(out_hidden_size=128, num_position_embeddings=16),
             vision_start_token_id=1,
@@ -51,10 +52,21 @@ HYBRIDS = {
         moe_intermediate_size=64,
         shared_expert_intermediate_size=64,
     ),
+    # Heads of the published sizes, which choose the kernels that real models get.
+    "qwen3.5-wide": lambda: _qwen3_5(
+        hf.Qwen3_5Config,
+        hf.Qwen3_5ForConditionalGeneration,
+        head_dim=256,
+        linear_num_value_heads=1,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+    ),
     "nemotron-h": lambda: hf.NemotronHForCausalLM(
         hf.NemotronHConfig(
             **_without("num_hidden_layers"),
             hybrid_override_pattern="M*M-",
+            num_nextn_predict_layers=1,
+            mtp_hybrid_override_pattern="*",
             mamba_num_heads=2,
             mamba_head_dim=32,
             ssm_state_size=16,
@@ -70,6 +82,14 @@ HYBRIDS = {
             mamba_d_head=32,
             mamba_d_state=16,
             mamba_chunk_size=16,
+        )
+    ),
+    "olmo": lambda: hf.OlmoHybridForCausalLM(
+        hf.OlmoHybridConfig(
+            **_without("head_dim"),
+            layer_types=[_LINEAR, _FULL],
+            linear_key_head_dim=16,
+            linear_value_head_dim=16,
         )
     ),
     "lfm2": lambda: hf.Lfm2ForCausalLM(
@@ -95,7 +115,9 @@ def save_hybrid(name, folder):
     if not model.config.tie_word_embeddings:
         # The last token often decides the next, so that some drafts are right.
         model.get_input_embeddings().weight.data *= _EMBEDDING_SCALE
-    model.to(torch.bfloat16).save_pretrained(folder)
+    # Nemotron's MTP head takes the checkpoint's type, and the host has only float32.
+    dtype = torch.float32 if name == "nemotron-h" else torch.bfloat16
+    model.to(dtype).save_pretrained(folder)
     tokenizer = make_tokenizer()
     tokenizer.save_pretrained(folder)
     if name.startswith("qwen3.5"):

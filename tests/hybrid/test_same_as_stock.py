@@ -27,7 +27,7 @@ DENSE, FINE = {"prefix_cache_retention_interval": None}, {"prefix_match_unit": 4
 UNCACHED = {"enable_prefix_caching": False}
 # The model, its drafter, its settings, and when it runs.
 CASES = {
-    "qwen3.5": ("qwen3.5", None, {}, in_ci),
+    "qwen3.5": ("qwen3.5", None, {}, extended),
     "qwen3.5-mtp": ("qwen3.5", MTP, {}, in_ci),
     "nemotron-h": ("nemotron-h", None, {}, in_ci),
     "lfm2-fine": ("lfm2", None, FINE, in_ci),
@@ -71,6 +71,7 @@ def pair(started):
 
 def _reset_cache(llm):
     assert llm.reset_prefix_cache()
+    assert core_of(llm).vllm_config.cache_config.block_size == BLOCK_SIZE
 
 
 def check(pair, jobs, runner=run_jobs, *args):

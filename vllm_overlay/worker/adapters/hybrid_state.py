@@ -3,7 +3,6 @@
 from itertools import chain
 
 import torch
-from vllm.config.cache import QUANTIZED_MAMBA_SSM_DTYPES
 from vllm.config.mamba import MambaBackendEnum
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -40,7 +39,6 @@ class HybridState(DefaultState):
         runner, cache = self.runner, self.runner.cache_config
         return (
             not (cache.use_replayssm or cache.kv_sharing_fast_prefill)
-            and cache.mamba_ssm_cache_dtype not in QUANTIZED_MAMBA_SSM_DTYPES
             and runner.vllm_config.mamba_config.backend == MambaBackendEnum.TRITON
             and all(
                 group.manager_cls in (*KV_MANAGERS, MambaManager)
