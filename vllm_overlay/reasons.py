@@ -110,7 +110,7 @@ class Reason(enum.StrEnum):
     MODEL_TYPE = (
         "model_type",
         Scope.SERVER,
-        "The model keeps state that no adapter serves: Mamba1, KDA and other recurrent "
+        "The model keeps state that no adapter serves: KDA and other recurrent "
         "layers, encoder-decoders, realtime and engram models.",
     )
     ATTENTION_BACKEND = (
@@ -124,7 +124,7 @@ class Reason(enum.StrEnum):
         "kv_cache_type",
         Scope.SERVER,
         "KV is neither full, sliding-window nor a recurrent state, KV-sharing fast "
-        "prefill is on, or the state has ReplaySSM, 8 bits or FlashInfer's kernels.",
+        "prefill is on, or the state has ReplaySSM's or FlashInfer's kernels.",
     )
     SYNC_SCHEDULING = (
         "sync_scheduling",

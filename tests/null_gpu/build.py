@@ -53,6 +53,7 @@ def environment(card="h100", values=True):
                 "VLLM_CACHE_ROOT",
                 "TRITON_CACHE_DIR",
                 "TORCHINDUCTOR_CACHE_DIR",
+                "FLASHINFER_WORKSPACE_BASE",
             )
         },
         "TORCHINDUCTOR_COMPILE_THREADS": "1",

@@ -42,7 +42,8 @@ def _first_bytes(rows):
 
 
 def _begin(input_ids, inputs_embeds, positions, hidden_states):
-    inputs = input_ids.numpy() if inputs_embeds is None else _first_bytes(inputs_embeds)
+    # A multimodal drafter gets both, and embeds inside its pass, which has no values.
+    inputs = _first_bytes(inputs_embeds) if input_ids is None else input_ids.numpy()
     hashes = _mixed(np.uint64(1), inputs)
     for axis in np.atleast_2d(positions.numpy()):  # M-RoPE has three.
         hashes = _mixed(hashes, axis)

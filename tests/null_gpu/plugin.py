@@ -23,14 +23,15 @@ def register():
             Scheduler.update_from_output
         )
     else:
-        from tests.null_gpu import forward, values
+        from tests.null_gpu import forward, recurrent, values
 
         forward.install()
+        recurrent.install()
         values.install()
 
 
 def _with_made_up_tokens(update):
-    """As many as each request's steps would have sampled, with no drafts or grammar."""
+    """As many as each request's steps would have sampled, if all drafts were right."""
 
     @functools.wraps(update)
     def update_from_output(self, step, output):
@@ -41,6 +42,11 @@ def _with_made_up_tokens(update):
                 settled = request.num_computed_tokens - request.num_in_flight_tokens
                 end = max(settled + num_steps + 1, known)
                 output.sampled_token_ids[row] = WORDS[known:end]
+                if getattr(output, "step_lens", None):
+                    length = 1 + self.num_spec_tokens
+                    num_full, first = divmod(end - known, length)
+                    lens = output.step_lens[row]  # The scheduler already holds it.
+                    lens[:] = [first] * (first > 0) + [length] * num_full
         return update(self, step, output)
 
     return update_from_output
