@@ -33,7 +33,7 @@ class Overlay(EngineExtension):
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._status: str | None = None  # this process's engine's entry in `_why_off`
+        self._engine_index = -1  # of the engine in this process, if there is one
         # By engine: why it started without bursts, or "".
         self._why_off: dict[int, str] = {}
 
@@ -72,14 +72,12 @@ class Overlay(EngineExtension):
             if label := (capabilities := workers.capabilities()).why_none:
                 reason = reason_named(label)
         self._refuse_if_strict(reason)
-        self._status = str(reason or "")
-        self.receive_status(
-            vllm_config.parallel_config.data_parallel_index, self._status
-        )
+        self._engine_index = vllm_config.parallel_config.data_parallel_index
+        status = self._why_off[self._engine_index] = str(reason or "")
         report = None
         if envs.VLLM_USE_RUST_FRONTEND:
             address = self._settings.metrics
-            report = EngineReporter(vllm_config, self._status, address).record
+            report = EngineReporter(vllm_config, status, address).record
         if reason is not None:
             _log_without_bursts(vllm_config, executor, reason)
             return counting_variant(default, reason, report)
@@ -102,7 +100,7 @@ class Overlay(EngineExtension):
         return self._settings.steps or MAX_STEPS
 
     def get_status(self) -> str | None:
-        return self._status
+        return self._why_off.get(self._engine_index)
 
     def receive_status(self, engine_index: int, status: str | None) -> None:
         if status is not None:
