@@ -46,9 +46,9 @@ class Reason(enum.StrEnum):
         "no_ragged_graphs",
         Scope.FORWARD,
         "The step is not a plain decode, and the backend, model or mode has no ragged "
-        "graphs.",
-        "`--attention-backend FLASH_ATTN` or `TRITON_ATTN`. Leave `cudagraph_mode` "
-        "unset.",
+        "graphs. Hybrids, MLA and some vision models have none.",
+        "Leave `cudagraph_mode` unset. If the backend is the cause, use "
+        "`--attention-backend FLASH_ATTN` or `TRITON_ATTN`.",
     )
     BATCH_SIZE = (
         "batch_size",
@@ -125,6 +125,7 @@ class Reason(enum.StrEnum):
         Scope.SERVER,
         "KV is neither full, sliding-window nor a recurrent state, KV-sharing fast "
         "prefill is on, or the state has ReplaySSM's or FlashInfer's kernels.",
+        "Drop `--kv-sharing-fast-prefill`, `--use-replayssm` or `--mamba-backend`.",
     )
     SYNC_SCHEDULING = (
         "sync_scheduling",
@@ -149,7 +150,7 @@ class Reason(enum.StrEnum):
         "adaptive_verification",
         Scope.SERVER,
         "Adaptive verification.",
-        "Turn that off.",
+        "Drop `enable_adaptive_verification` from `--speculative-config`.",
     )
     LORA = (
         "lora",
@@ -168,27 +169,32 @@ class Reason(enum.StrEnum):
         "pipeline_parallel",
         Scope.SERVER,
         "Pipeline parallelism.",
+        "Use `--tensor-parallel-size` in place of `--pipeline-parallel-size`.",
     )
     DATA_PARALLEL = (
         "data_parallel",
         Scope.SERVER,
         "Data parallelism whose ranks step together: on an MoE model, or under an "
         "external launcher.",
+        "Drop `--data-parallel-size`, and run several servers.",
     )
     CONTEXT_PARALLEL = (
         "context_parallel",
         Scope.SERVER,
         "Decode or prefill context parallelism.",
+        "Drop `--decode-context-parallel-size` and `--prefill-context-parallel-size`.",
     )
     MICRO_BATCHING = (
         "micro_batching",
         Scope.SERVER,
         "Micro-batching other than under pure tensor parallelism.",
+        "Drop `--enable-dbo` and `--ubatch-size`.",
     )
     EPLB = (
         "eplb",
         Scope.SERVER,
         "Expert load balancing.",
+        "Drop `--enable-eplb`.",
     )
     EXECUTOR = (
         "executor",
@@ -206,6 +212,7 @@ class Reason(enum.StrEnum):
         "custom_scheduler",
         Scope.BURSTS,
         "Your own `--scheduler-cls`. Its steps are not counted.",
+        "Drop `--scheduler-cls`.",
     )
     CUSTOM_SAMPLER = (
         "custom_sampler",
@@ -217,18 +224,22 @@ class Reason(enum.StrEnum):
         "sharded_sampling",
         Scope.BURSTS,
         "Batch-sharded sampling.",
+        "Drop `--enable-batch-sharded-sampling`.",
     )
     WEIGHT_PREFETCH = (
         "weight_prefetch",
         Scope.SERVER,
         "Weights are offloaded with prefetching.",
+        "Use `--cpu-offload-gb` in place of `--offload-group-size`.",
     )
     PER_STEP_OUTPUT = (
         "per_step_output",
         Scope.BURSTS,
         "Routed experts, sampling masks, NaN counts, or graph, MFU or iteration "
         "metrics.",
-        "Turn that off.",
+        "Drop `--enable-return-routed-experts`, `--return-sampling-mask`, "
+        "`VLLM_COMPUTE_NANS_IN_LOGITS`, `--cudagraph-metrics`, `--enable-mfu-metrics` "
+        "or `--enable-logging-iteration-details`.",
     )
     SELF_CHECK = (
         "self_check",

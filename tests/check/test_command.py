@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from tests.null_gpu.build import environment, why_unavailable
 from vllm_overlay.bench.models import write_model
 from vllm_overlay.check.verdict import Verdict
 from vllm_overlay.cli import main
+from vllm_overlay.reasons import Reason
 
 SMALL = ["--max-model-len=128", "--max-num-seqs=8"]
 
@@ -57,6 +59,16 @@ def test_every_reason_is_listed_with_its_flag(check, monkeypatch):
     ]
     assert "--enforce-eager" in remedies["no_full_graphs"]
     assert "--logits-processors" in remedies["custom_sampler"]
+
+
+def test_each_flag_in_a_remedy_is_one_that_vllm_serve_takes():
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    known = make_arg_parser(FlexibleArgumentParser())._option_string_actions
+    named = {flag for each in Reason for flag in re.findall(r"--[\w-]+", each.remedy)}
+    assert len(named) > 20
+    assert named - known.keys() == set()
 
 
 def test_an_error_is_named_in_json_too(check, tmp_path):

@@ -9,9 +9,9 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_overlay.check.dry_start import ask_dry_runner, make_config
 from vllm_overlay.check.size import active_weight_bytes, least_read_ms
 from vllm_overlay.check.verdict import Objection, Verdict
-from vllm_overlay.reasons import Reason
+from vllm_overlay.reasons import Reason, Scope
 from vllm_overlay.support import reasons_against_bursts, why_config_keeps_vllms_graphs
-from vllm_overlay.worker.eligibility import adapters_for_bursts
+from vllm_overlay.worker.eligibility import models_reasons_against_bursts
 from vllm_overlay.worker.graphs.forward import manager_of
 
 _NO_DRY_START = {Reason.PLATFORM, Reason.NOT_GENERATIVE}
@@ -24,8 +24,7 @@ def examine(args: EngineArgs, usage: UsageContext) -> Verdict:
         return Verdict(args.model, device, reasons=tuple(map(Objection.of, reasons)))
 
     def ask(runner: GPUModelRunner) -> tuple[CUDAGraphMode, int]:
-        if isinstance(reason := adapters_for_bursts(runner), Reason):
-            reasons.append(reason)
+        reasons.extend(models_reasons_against_bursts(runner, config))
         return manager_of(runner).cudagraph_mode, active_weight_bytes(runner.model)
 
     mode, num_bytes = ask_dry_runner(args, usage, ask)
@@ -36,7 +35,7 @@ def examine(args: EngineArgs, usage: UsageContext) -> Verdict:
     is_held = why_config_keeps_vllms_graphs(config) or Reason.NO_FULL_GRAPHS in reasons
     modes = [mode, config.compilation_config.cudagraph_mode] if is_held else [mode]
     prompt_graphs = all(each.mixed_mode() == CUDAGraphMode.FULL for each in modes)
-    if bursts and not prompt_graphs:
+    if not (prompt_graphs or is_held or any(r.scope is Scope.SERVER for r in reasons)):
         reasons.append(Reason.NO_RAGGED_GRAPHS)
     num_bytes //= config.parallel_config.tensor_parallel_size
     return Verdict(

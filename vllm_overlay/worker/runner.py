@@ -12,7 +12,11 @@ from vllm.v1.worker.gpu.model_runner import BatchReqState, GPUModelRunner
 from vllm_overlay.plan import Capabilities, Turn
 from vllm_overlay.reasons import Reason
 from vllm_overlay.support import why_config_is_stock, why_config_keeps_vllms_graphs
-from vllm_overlay.worker.eligibility import adapters_for_bursts, allows_ragged_graphs
+from vllm_overlay.worker.adapters import find_adapters
+from vllm_overlay.worker.eligibility import (
+    allows_ragged_graphs,
+    models_reasons_against_bursts,
+)
 from vllm_overlay.worker.frozen import StepFingerprint, forward_fingerprint
 from vllm_overlay.worker.grammar.grammars import Grammars
 from vllm_overlay.worker.graphs import forward
@@ -184,12 +188,12 @@ class OverlayRunner(GPUModelRunner):
         return num_bytes
 
     def _capture_turns(self, grammars: Grammars, check: bool) -> None:
-        if isinstance(adapters := adapters_for_bursts(self), Reason):
-            self.capabilities = Capabilities(why_none=adapters)
+        if reasons := models_reasons_against_bursts(self, self.vllm_config):
+            self.capabilities = Capabilities(why_none=reasons[0])
             return
         vllm = VllmStep(self._forward_as_vllm, self._sample_as_vllm)
         self.turns = TurnRunner(
-            vllm, StepGraphs(self, adapters, self._keeper), grammars
+            vllm, StepGraphs(self, find_adapters(self), self._keeper), grammars
         )
         self.capabilities = capture_and_check(self.turns, check)
 

@@ -3,13 +3,14 @@
 To support another, write its adapter and list it here.
 """
 
+from itertools import chain
 from typing import NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.utils import AttentionGroup
 
-from vllm_overlay.reasons import Reason
+from vllm_overlay.reasons import Reason, unmet
 from vllm_overlay.worker.adapters.base import Adapter, AttentionAdapter, StateAdapter
 from vllm_overlay.worker.adapters.composite import Composite
 from vllm_overlay.worker.adapters.default_state import DefaultState
@@ -18,7 +19,7 @@ from vllm_overlay.worker.adapters.flashinfer import FlashInfer
 from vllm_overlay.worker.adapters.hybrid_state import HybridState
 from vllm_overlay.worker.adapters.latent_attention import LatentAttention
 from vllm_overlay.worker.adapters.lora import Lora
-from vllm_overlay.worker.adapters.recurrent_layers import RecurrentLayers
+from vllm_overlay.worker.adapters.recurrent_layers import RecurrentLayers, is_recurrent
 from vllm_overlay.worker.adapters.triton_attention import TritonAttention
 
 _STATES: tuple[type[StateAdapter], ...] = (DefaultState, HybridState)
@@ -50,15 +51,27 @@ def can_burst(group: AttentionGroup, config: VllmConfig) -> bool:
     )
 
 
-def find_adapters(runner: GPUModelRunner) -> Adapters | Reason:
-    state = next((cls(runner) for cls in _STATES if cls.serves(runner)), None)
-    if state is None:
-        return Reason.MODEL_TYPE
-    groups = [group for each in runner.attn_groups for group in each]
-    if not all(can_burst(group, runner.vllm_config) for group in groups):
-        return Reason.ATTENTION_BACKEND
-    if not state.serves_kv_cache():
-        return Reason.KV_CACHE_TYPE
+def _find_state(runner: GPUModelRunner) -> StateAdapter | None:
+    return next((cls(runner) for cls in _STATES if cls.serves(runner)), None)
+
+
+def reasons_against_adapters(runner: GPUModelRunner) -> list[Reason]:
+    state = _find_state(runner)
+    return unmet(
+        model_type=state,
+        # No flag picks a recurrent layer's backend, so that is the model's type alone.
+        attention_backend=all(
+            can_burst(group, runner.vllm_config) or (is_recurrent(group) and not state)
+            for group in chain(*runner.attn_groups)
+        ),
+        kv_cache_type=not state or state.serves_kv_cache(),
+    )
+
+
+def find_adapters(runner: GPUModelRunner) -> Adapters:
+    """For a runner with no reason against them."""
+    state, groups = _find_state(runner), [*chain(*runner.attn_groups)]
+    assert state is not None
     return Adapters(
         [cls(runner) for cls in _BACKENDS if any(map(cls.serves, groups))],
         state,

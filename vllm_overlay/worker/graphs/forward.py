@@ -14,7 +14,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_overlay.graph_sizes import bytes_per_token, without_sizes
 from vllm_overlay.log import logger
-from vllm_overlay.worker.adapters import Adapters, find_adapters
+from vllm_overlay.worker.adapters import find_adapters
 
 Shape = BatchExecutionDescriptor
 
@@ -105,7 +105,6 @@ def fit_ragged_graphs_to_backends(runner: GPUModelRunner) -> None:
     if manager_of(runner).cudagraph_mode != CUDAGraphMode.FULL_AND_RAGGED:
         return
     adapters = find_adapters(runner)
-    assert isinstance(adapters, Adapters)
     for adapter in adapters.attention:
         adapter.before_ragged_graphs()
     if any(adapter.pays_for_spare_rows() for adapter in adapters.attention):
