@@ -14,6 +14,7 @@ from unittest.mock import patch
 import pytest
 
 from tests.conftest import HAS_GPU
+from tests.support.prediction import held_to_the_check
 
 MAX_MODEL_LEN = 128
 BLOCK_SIZE = 16
@@ -132,7 +133,8 @@ def _start(model, env, before, options):
         gc.collect = lambda *_: 0  # Collections are a third of a tiny start-up.
     if before:
         before()
-    _llm = LLM(model, **options)
+    with held_to_the_check(may_fail_self_check=before is not None):
+        _llm = LLM(model, **options)
 
 
 def _call(function, args):
