@@ -6,6 +6,8 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from unittest.mock import patch
 
+from tests.conftest import HAS_GPU
+
 _args = None  # Not all of them pickle, so the fork inherits them.
 
 
@@ -26,8 +28,9 @@ def held_to_the_check(may_fail_self_check):
         assert_agrees(prediction.result(), engine, may_fail_self_check)
         return engine
 
-    # A CUDA context does not survive a fork.
-    applies = os.environ["VLLM_OVERLAY"] != "0" and not torch.cuda.is_initialized()
+    # A CUDA context does not survive a fork, and on a real GPU an import may make one.
+    can_fork = not (HAS_GPU or torch.cuda.is_initialized())
+    applies = os.environ["VLLM_OVERLAY"] != "0" and can_fork
     with patch.object(
         LLMEngine, "from_engine_args", check_and_start if applies else start
     ):

@@ -17,6 +17,8 @@ from vllm_overlay.gpu_check.parts import Check
 from vllm_overlay.series.target import find_target
 
 _NUM_TEST_WORKERS = 5
+# One part has no time for all the tests marked `cuda`, so these folders' run apart.
+_MODEL_TESTS = "hybrid", "media", "draft"
 
 
 class Command(NamedTuple):
@@ -52,8 +54,8 @@ def start(
     check: Check, models: Path, logs: Path, deadline: Deadline, is_rehearsal: bool
 ) -> Iterator[Command]:
     log = logs / f"{check}.log"
-    if check == "cuda-tests":
-        module, args = "pytest", _pytest_args(is_rehearsal)
+    if check in ("cuda-tests", "model-tests"):
+        module, args = "pytest", _pytest_args(check, is_rehearsal)
     else:
         module, args = "vllm_overlay", _verify_args(check, models, is_rehearsal)
         args += [f"--logs={log.with_suffix('')}", f"--timeout={deadline.left():.0f}"]
@@ -87,13 +89,15 @@ def _verify_args(check: Check, models: Path, is_rehearsal: bool) -> list[str]:
     return args
 
 
-def _pytest_args(is_rehearsal: bool) -> list[str]:
+def _pytest_args(check: Check, is_rehearsal: bool) -> list[str]:
     # Other test files import packages that an offline machine may lack. The
     # benchmark's own test would only repeat the first part.
     files = [
         str(path)
         for path in sorted(Path("tests").rglob("test_*.py"))
-        if "mark.cuda" in path.read_text() and path.parent.name != "bench"
+        if "mark.cuda" in path.read_text()
+        and path.parent.name != "bench"
+        and (path.parent.name in _MODEL_TESTS) == (check == "model-tests")
     ]
     if not files:
         raise OverlayError(
@@ -103,5 +107,5 @@ def _pytest_args(is_rehearsal: bool) -> list[str]:
     args.append(f"--numprocesses={1 if is_rehearsal else _NUM_TEST_WORKERS}")
     if not any(find_target(None, "").root.glob("vllm/vllm_flash_attn/_vllm_fa2_C*")):
         print("This vLLM has no FlashAttention 2, so the test of it is left out.")
-        args += ["-k", "not (flash_attn_version and 2)"]
+        args += ["-k", "not (flash_attn_version and 2) and not flash_attention_2"]
     return args

@@ -8,7 +8,7 @@ PART_LIMIT_MINUTES = 8.4
 # What runs while the servers start is stopped after this long, to leave time for them.
 BESIDE_LIMIT_MINUTES = 5
 
-Check = Literal["equality", "speculation", "cuda-tests"]
+Check = Literal["equality", "speculation", "cuda-tests", "model-tests"]
 
 
 class Part(NamedTuple):
@@ -30,6 +30,6 @@ PARTS = {
 DEFAULT_PARTS = [*PARTS]
 # These do not fit in the total, and run only when named.
 PARTS |= {
-    "hybrid": Part(8, ("qwen3.5-0.8b", "images"), cache_size="18G"),
+    "hybrid": Part(8, ("qwen3.5-0.8b", "images"), "model-tests", cache_size="18G"),
     "tools": Part(4, ("tools",)),
 }
