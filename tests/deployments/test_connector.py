@@ -44,7 +44,7 @@ def overlay(models):
         yield engine
 
 
-def _run_from_the_cpus_cache(llm, jobs):
+def from_the_cpus_cache(llm, jobs):
     assert llm.reset_prefix_cache()
     return run_jobs(llm, jobs)
 
@@ -83,7 +83,7 @@ def test_a_saved_block_holds_no_parked_position(overlay, stock):
     assert_same_in_bursts(jobs, run, stock.run(jobs))
     later = follow_ups(jobs, run)
     assert [len(job.prompt) - 1 for job in later] == lengths
-    run = overlay.call(_run_from_the_cpus_cache, later)
+    run = overlay.call(from_the_cpus_cache, later)
     assert_same_in_bursts(later, run, stock.run(later))
     assert run.counts[LOADED] == 16 + 16 + 16 + 32
 
@@ -98,7 +98,7 @@ def assert_mix_is_stocks(engine, stock, seed, is_greedy=False):
     assert_same(jobs, run, stock.run(jobs))
     later = follow_ups(jobs, run)
     later = [dataclasses.replace(job, arrives=i) for i, job in enumerate(later)]
-    loading = engine.call(_run_from_the_cpus_cache, later)
+    loading = engine.call(from_the_cpus_cache, later)
     assert_same(later, loading, stock.run(later))
     assert loading.stock_reasons == set()
     return run.counts + loading.counts

@@ -154,6 +154,19 @@ def test_with_drafts(models, stock, loras, method):
     assert run.counts["spec:draft_tokens"] > 0
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["vision", "mamba"])
+def test_other_kinds_of_model(models, tmp_path, name):
+    lora = write_lora(models(name), tmp_path, 1, ["q_proj", "down_proj"])
+    jobs, runs = one_each([lora, None], 40, logprobs=1), []
+    for mode in "strict", "0":
+        options = dict(steps=4, max_num_seqs=2, enable_lora=True)
+        with Engine(models(name), mode, **options) as engine:
+            runs.append(engine.run(jobs))
+    assert_same_in_bursts(jobs, *runs)
+    assert len({tuple(each.token_ids) for each in runs[0].completions.values()}) == 2
+
+
 def _plant_base_forward():
     from vllm_overlay.worker.adapters.lora import Lora
 
