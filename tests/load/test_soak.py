@@ -8,19 +8,16 @@ import time
 
 import pytest
 
-from tests.conftest import HAS_GPU
 from tests.load.traffic import in_flight, mixed_cases, start
 from tests.support.rust import needs_rust
 from vllm_overlay.verify.compare import first_difference
 from vllm_overlay.verify.traffic import Reply, read_counts, send
 
 RELOAD = "/collective_rpc", {"method": "reload_weights"}
-# The host platform has no memory to release, so it only stops scheduling.
-SLEEP = f"/sleep?mode=keep&level={int(HAS_GPU)}"
 ACTIONS = [
     ["/reset_prefix_cache", "/reset_prefix_cache?reset_running_requests=true"],
     ["/pause?mode=keep", "/resume"],
-    [SLEEP, "/wake_up"],
+    ["/sleep?mode=keep&level=1", "/wake_up"],
     ["/pause?mode=keep&clear_cache=false", RELOAD, "/resume"],
     ["/pause?mode=abort", "/resume"],
     ["/pause?mode=wait", "/resume"],
@@ -48,7 +45,7 @@ def stock(models, front_end):
 @pytest.fixture(scope="module", params=["plain", "drafts"])
 def overlay(models, front_end, request):
     flags = ["--worker-extension-cls=tests.load.leaks.Extension"]
-    flags += ["--enable-sleep-mode"] * HAS_GPU
+    flags.append("--enable-sleep-mode")
     if has_drafts := request.param == "drafts":
         drafts = {"model": models("perturbed"), "num_speculative_tokens": 3}
         drafts["method"] = "draft_model"
