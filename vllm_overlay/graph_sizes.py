@@ -67,11 +67,12 @@ def max_graph_tokens(config: "VllmConfig") -> int:
     )
 
 
-def finer_sizes(limit: int) -> list[int]:
-    """Multiples of 16 up to `limit`. Past 256, none pads a batch by over 6%."""
+def finer_sizes(limit: int, growth: float) -> list[int]:
+    """Multiples of 16 up to `limit`. Past 256, none is over `growth` times the last."""
     sizes = [limit]
     while (size := sizes[-1]) > 16:
-        sizes.append(min(round_up(math.ceil(size / 1.06), 16), round_up(size, 16) - 16))
+        smaller = round_up(math.ceil(size / growth), 16)
+        sizes.append(min(smaller, round_up(size, 16) - 16))
     return sizes[::-1]
 
 
@@ -88,13 +89,15 @@ def apply_graph_defaults(config: "VllmConfig") -> None:
     ):
         return
     num_tokens = max_graph_tokens(config)
-    compilation.extra_ragged_cudagraph_token_sizes = finer_sizes(num_tokens)
+    # With LoRA each size is captured twice, and each capture takes far longer.
+    growth = 1.16 if config.lora_config else 1.06
+    compilation.extra_ragged_cudagraph_token_sizes = finer_sizes(num_tokens, growth)
     # With drafts, a step that has no graph loses the drafter's, whose layers are small.
     max_rows = config.scheduler_config.max_num_seqs
     if config.speculative_config is None:
         max_rows = min(max_rows, num_tokens)
     length = config.uniform_decode_query_len
-    sizes = {size // length for size in finer_sizes(max_rows * length)}
+    sizes = {size // length for size in finer_sizes(max_rows * length, growth)}
     compilation.extra_decode_cudagraph_request_sizes = sorted(sizes)
 
 

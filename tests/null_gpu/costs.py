@@ -17,6 +17,7 @@ from tests.null_gpu.build import CACHE, environment
 DEPLOYMENTS = {
     "qwen3-0.6b-h100": ("qwen3-0.6b", "h100", None),
     "qwen3-1.7b-eagle3-h100": ("qwen3-1.7b", "h100", "eagle3"),
+    "qwen3-0.6b-lora-h100": ("qwen3-0.6b", "h100", None),
     "llama3-8b-l4": ("llama3-8b", "l4", None),
     "qwen3.5-0.8b-h100": ("qwen3.5-0.8b", "h100", None),
     "qwen3.5-0.8b-mtp-h100": ("qwen3.5-0.8b", "h100", "mtp"),
@@ -66,6 +67,7 @@ def _start(deployment):
         str(model),
         load_format="dummy",
         speculative_config=drafts if method else None,
+        **dict(enable_lora=True, max_loras=4) if "lora" in deployment else {},
     )
     engine = LLMEngine.from_engine_args(arguments, UsageContext.OPENAI_API_SERVER)
     blocks = engine.vllm_config.cache_config.num_gpu_blocks
