@@ -44,3 +44,11 @@ def embeddings(seed, length=7):
     generator = torch.Generator().manual_seed(seed)
     values = torch.randn(length, TEXT["hidden_size"], generator=generator)
     return {"prompt_embeds": 0.2 * values}
+
+
+def audio(seed, text="what is said"):
+    samples = np.random.default_rng(seed).normal(size=8000).astype(np.float32)
+    return {
+        "prompt": "<|audio_bos|><|AUDIO|><|audio_eos|>" + text,
+        "multi_modal_data": {"audio": (samples, 16000)},
+    }

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-import transformers as hf
 
+from tests.media.models import check_transformers
 from tests.media.prompts import OPTIONS, embeddings, image, video
 from tests.support.engine import Engine, assert_same, core_of, runner_of
 from tests.support.interruptions import (
@@ -13,7 +13,7 @@ from tests.support.interruptions import (
     check_stops,
     sampled,
 )
-from tests.support.mixes import greedy, random_mix
+from tests.support.mixes import random_mix
 
 KINDS = image, video, embeddings
 SETTINGS = OPTIONS | dict(enable_prompt_embeds=True)
@@ -53,17 +53,7 @@ def test_only_the_prompts_step_is_vllms(overlay, stock, kind):
 
 
 def test_greedy_output_is_transformers(models, overlay):
-    prompt, folder = image(1), models("vision")
-    inputs = hf.AutoProcessor.from_pretrained(folder)(
-        text=prompt["prompt"],
-        images=prompt["multi_modal_data"]["image"],
-        return_tensors="pt",
-    )
-    model = hf.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    expected = model.generate(**inputs, do_sample=False, max_new_tokens=12)[0, -12:]
-    run = overlay.run([greedy(prompt, 12)])
-    assert run.completions[0, 0].token_ids == expected.tolist()
-    assert run.counts["graph"] == 11
+    check_transformers(overlay, models("vision"), image(1))
 
 
 @pytest.mark.release
@@ -92,6 +82,15 @@ def test_an_abort_and_a_preemption_at_every_position(overlay, stock, num_steps):
     check_abort(overlay, stock, jobs, num_steps)
     run = check_preemption(overlay, stock, jobs, num_steps)
     assert run.stock_reasons == {"multimodal"}
+
+
+@pytest.mark.cuda
+def test_on_the_gpus_own_kernels(overlay, stock):
+    """Some rows park while their positions are shifted."""
+    jobs = [sampled(kind(7), 3 + 7 * i, i) for i, kind in enumerate(KINDS)]
+    jobs += [sampled([9] * 5, 30), sampled(image(8), 2, arrives=2)]
+    assert check(overlay, stock, jobs).stock_reasons == {"multimodal"}
+    check_preemption(overlay, stock, [sampled(image(6), 9), jobs[3]], STEPS)
 
 
 def _encoder_cache(llm):

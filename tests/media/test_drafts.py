@@ -18,8 +18,6 @@ from tests.support.interruptions import (
 )
 from tests.support.models import TEXT
 
-pytestmark = pytest.mark.release
-
 
 def start(models, **options):
     head = str(Path(models("vision")).with_name("multimodal_head"))
@@ -47,6 +45,12 @@ def _drafter_takes_media(llm):
     return runner_of(llm).speculator.supports_mm_inputs
 
 
+@pytest.mark.cuda
+def test_on_the_gpus_own_kernels(engines):
+    test_images_and_text_get_stocks_drafts(engines)
+
+
+@pytest.mark.release
 def test_images_and_text_get_stocks_drafts(engines):
     jobs = [sampled(image(0), 20), sampled([9] * 5, 20), sampled(image(1), 20, 1)]
     run, expected = (engine.run(jobs) for engine in engines)
