@@ -11,6 +11,9 @@ AUDIO_TOKENS = ["<|audio_bos|>", "<|AUDIO|>", "<|audio_eos|>"]
 GEMMA_TOKENS = dict(
     boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<soft>"
 )
+VISION_IDS = dict(
+    vision_start_token_id=1, vision_end_token_id=2, image_token_id=3, video_token_id=4
+)
 TOWER = dict(hidden_size=64, intermediate_size=64)
 
 
@@ -22,14 +25,26 @@ def _qwen3_vl():
     config = hf.Qwen3VLConfig(
         text_config=TEXT | {"rope_parameters": rope | {"mrope_interleaved": True}},
         vision_config=TOWER | vision | {"initializer_range": 0.2},
-        vision_start_token_id=1,
-        vision_end_token_id=2,
-        image_token_id=3,
-        video_token_id=4,
+        **VISION_IDS,
     )
     images, videos = hf.Qwen2VLImageProcessor(patch_size=16), hf.Qwen3VLVideoProcessor()
     processor = hf.Qwen3VLProcessor(images, make_tokenizer(), videos)
     return hf.Qwen3VLForConditionalGeneration(config), processor
+
+
+def _qwen2_5_vl():
+    """It has ragged graphs, and gives a drafter its layers' hidden states."""
+    text = {key: value for key, value in TEXT.items() if key != "head_dim"}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
+    vision = dict(depth=1, num_heads=1, out_hidden_size=TEXT["hidden_size"])
+    config = hf.Qwen2_5_VLConfig(
+        text_config=text | {"rope_parameters": rope},
+        vision_config=TOWER | vision | {"fullatt_block_indexes": [0]},
+        **VISION_IDS,
+    )
+    images, videos = hf.Qwen2VLImageProcessor(), hf.Qwen2VLVideoProcessor()
+    processor = hf.Qwen2_5_VLProcessor(images, make_tokenizer(), videos)
+    return hf.Qwen2_5_VLForConditionalGeneration(config), processor
 
 
 def _qwen2_audio():
@@ -67,7 +82,7 @@ def _gemma3():
     return model, hf.Gemma3Processor(images, tokenizer, image_seq_length=16)
 
 
-FAMILIES = {"qwen3-vl": _qwen3_vl, "qwen2-audio": _qwen2_audio, "gemma3": _gemma3}
+FAMILIES = {"qwen2.5-vl": _qwen2_5_vl, "qwen3-vl": _qwen3_vl, "qwen2-audio": _qwen2_audio, "gemma3": _gemma3}
 
 
 def save_family(name, folder):
