@@ -82,7 +82,12 @@ def _gemma3():
     return model, hf.Gemma3Processor(images, tokenizer, image_seq_length=16)
 
 
-FAMILIES = {"qwen2.5-vl": _qwen2_5_vl, "qwen3-vl": _qwen3_vl, "qwen2-audio": _qwen2_audio, "gemma3": _gemma3}
+FAMILIES = {
+    "qwen2.5-vl": _qwen2_5_vl,
+    "qwen3-vl": _qwen3_vl,
+    "qwen2-audio": _qwen2_audio,
+    "gemma3": _gemma3,
+}
 
 
 def save_family(name, folder):
