@@ -21,6 +21,8 @@ DEPLOYMENTS = {
     "llama3-8b-l4": ("llama3-8b", "l4", None),
     "qwen3.5-0.8b-h100": ("qwen3.5-0.8b", "h100", None),
     "qwen3.5-0.8b-mtp-h100": ("qwen3.5-0.8b", "h100", "mtp"),
+    "qwen3.5-0.8b-images-h100": ("qwen3.5-0.8b", "h100", None),
+    "qwen3-1.7b-dflash-h100": ("qwen3-1.7b", "h100", "dflash"),
 }
 NUM_DRAFTS, NUM_REQUESTS, STEPS_A_TURN, STEPS_MEASURED = 3, 256, 4, 64
 
@@ -63,6 +65,8 @@ def _start(deployment):
         "model": str(head),
         "num_speculative_tokens": NUM_DRAFTS,
     }
+    if method == "dflash":
+        drafts |= _write_dflash_head(model)
     arguments = EngineArgs(
         str(model),
         load_format="dummy",
@@ -72,15 +76,29 @@ def _start(deployment):
     engine = LLMEngine.from_engine_args(arguments, UsageContext.OPENAI_API_SERVER)
     blocks = engine.vllm_config.cache_config.num_gpu_blocks
     start_up = blocks, time.process_time() - writing, counts().graphs
-    decode = _decode(engine, decode_len=1 + NUM_DRAFTS * bool(method))
+    decode_len = engine.vllm_config.uniform_decode_query_len
+    decode = _decode(engine, decode_len, has_images="images" in deployment)
     print(json.dumps(Cost(*start_up, *decode)), flush=True)
     os._exit(0)
 
 
-def _decode(engine, decode_len):
+def _write_dflash_head(model):
+    """Five of the target's layers, and blocks of 16, as published ones have."""
+    from transformers import Qwen3Config
+
+    head = f"{model}-dflash"
+    config = Qwen3Config.from_pretrained(model, architectures=["DFlashDraftModel"])
+    config.num_hidden_layers, config.layer_types = 5, config.layer_types[:5]
+    config.dflash_config = {"mask_token_id": 1, "target_layer_ids": [1, 7, 13, 19, 25]}
+    config.save_pretrained(head)
+    return {"model": head, "num_speculative_tokens": 15}
+
+
+def _decode(engine, decode_len, has_images):
     """A full greedy batch, in the engine core alone. Every draft is accepted."""
     from vllm import SamplingParams
 
+    from tests.media.prompts import image
     from tests.null_gpu.driver import counts
 
     rng, core = random.Random(0), engine.engine_core.engine_core
@@ -88,7 +106,8 @@ def _decode(engine, decode_len):
     params = SamplingParams(temperature=0, max_tokens=2000, ignore_eos=True)
     for index in range(NUM_REQUESTS):  # Some reach the end of a block in each turn.
         prompt = rng.choices(range(5000, 9000), k=16 + rng.randrange(block_size))
-        engine.add_request(str(index), {"prompt_token_ids": prompt}, params)
+        prompt = image(index) if has_images else {"prompt_token_ids": prompt}
+        engine.add_request(str(index), prompt, params)
 
     def run(num_steps):
         num_tokens = 0

@@ -23,9 +23,10 @@ def register():
             Scheduler.update_from_output
         )
     else:
-        from tests.null_gpu import forward, recurrent, values
+        from tests.null_gpu import block_drafts, forward, recurrent, values
 
         forward.install()
+        block_drafts.install()
         recurrent.install()
         values.install()
 
@@ -42,7 +43,7 @@ def _with_made_up_tokens(update):
                 settled = request.num_computed_tokens - request.num_in_flight_tokens
                 end = max(settled + num_steps + 1, known)
                 output.sampled_token_ids[row] = WORDS[known:end]
-                if getattr(output, "step_lens", None):
+                if end > known and getattr(output, "step_lens", None):
                     length = 1 + self.num_spec_tokens
                     num_full, first = divmod(end - known, length)
                     lens = output.step_lens[row]  # The scheduler already holds it.
