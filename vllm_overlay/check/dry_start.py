@@ -53,6 +53,7 @@ _LEFT_OUT = {
     *("kv_transfer_config", "ec_transfer_config", "kv_offloading_size"),
     *("weight_transfer_config", "model_share_config", "model_loader_extra_config"),
     *("enable_sleep_mode", "sleep_mode_offload_cudagraph"),
+    *("enable_lora", "enable_tower_connector_lora", "default_mm_loras"),
 }
 
 
