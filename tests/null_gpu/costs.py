@@ -18,6 +18,8 @@ DEPLOYMENTS = {
     "qwen3-0.6b-h100": ("qwen3-0.6b", "h100", None),
     "qwen3-1.7b-eagle3-h100": ("qwen3-1.7b", "h100", "eagle3"),
     "qwen3-0.6b-lora-h100": ("qwen3-0.6b", "h100", None),
+    "qwen3-0.6b-a100": ("qwen3-0.6b", "a100", None),
+    "qwen3-1.7b-eagle3-a100": ("qwen3-1.7b", "a100", "eagle3"),
     "llama3-8b-l4": ("llama3-8b", "l4", None),
     "qwen3.5-0.8b-h100": ("qwen3.5-0.8b", "h100", None),
     "qwen3.5-0.8b-mtp-h100": ("qwen3.5-0.8b", "h100", "mtp"),
