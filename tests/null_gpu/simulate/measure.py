@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from tests.null_gpu.build import CACHE
 from vllm_overlay.bench.deployments import DEPLOYMENTS
-from vllm_overlay.bench.offline import Offline
 from vllm_overlay.bench.server import Setup
 from vllm_overlay.bench.workloads import arrival_times
 
@@ -55,7 +54,7 @@ def setup_of(deployment, front_end, server, flags):
 
 
 class Row:
-    """One workload on one running vLLM, which it warms up."""
+    """One workload on one running server, which it warms up."""
 
     def __init__(self, client, vllm, deployment, workload):
         self._client, self._vllm, self._workload = client, vllm, workload
@@ -83,12 +82,9 @@ class Row:
 
     def _run(self, bodies, arrivals=None):
         vllm, before = self._vllm, self._read()
-        if isinstance(vllm, Offline):
-            sample = vllm.generate(bodies)
-        else:
-            sample = self._client.measure(
-                vllm.url, vllm.deadline, bodies, self._workload.concurrency, arrivals
-            )
+        sample = self._client.measure(
+            vllm.url, vllm.deadline, bodies, self._workload.concurrency, arrivals
+        )
         spent = self._read() - before
         return Figures(
             sample.tokens / sample.seconds,
