@@ -162,7 +162,7 @@ def test_parsers_lose_no_token_of_a_burst(server):
     ]
     final = responses[-1]["response"]
     assert "".join(deltas) == final["output"][0]["content"][0]["text"]
-    assert len(deltas) > final["usage"]["output_tokens"] / 2
+    assert 1 < len(deltas) < final["usage"]["output_tokens"] / 2  # One for each burst.
     assert (counts(server) - before)["graph"] > 2 * (counts(server) - before)["turns"]
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest.mock import patch
 
 from tests.conftest import HAS_GPU
+from vllm_overlay.series.target import why_unpatched
 
 _args = None  # Not all of them pickle, so the fork inherits them.
 
@@ -30,7 +31,7 @@ def held_to_the_check(may_fail_self_check):
 
     # A CUDA context does not survive a fork, and on a real GPU an import may make one.
     can_fork = not (HAS_GPU or torch.cuda.is_initialized())
-    applies = os.environ["VLLM_OVERLAY"] != "0" and can_fork
+    applies = can_fork and os.environ["VLLM_OVERLAY"] != "0" and not why_unpatched()
     with patch.object(
         LLMEngine, "from_engine_args", check_and_start if applies else start
     ):
