@@ -83,9 +83,11 @@ def test_the_overlay_under_rust_has_a_mean_of_its_own(capsys):
     suite, faster = made_up_suite(4), made_up_suite(2)
     servers = suite["deployments"]["tools"]["servers"]
     servers["overlay-rust"] = faster["deployments"]["tools"]["servers"]["overlay"]
+    servers["overlay-rust"]["front_end"] = "Python"
     print_summary(suite)
     output = re.sub(" +", " ", capsys.readouterr().out)
     assert "overlay-rust 500 6.00x 4.00x" in output
+    assert output.count("vLLM chose its Python front end") == 1
     for role, figure in ("tools", "4.000 met"), ("suite", "not measured"):
         target = f"{role}: geometric mean, with Rust over tuned stock at least 2"
         assert f"{target} {figure}" in output

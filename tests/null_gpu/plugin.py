@@ -31,6 +31,9 @@ def register():
         values.install()
 
 
+register.frontend_neutral = True  # VLLM_USE_RUST_FRONTEND=auto keeps its choice.
+
+
 def _with_made_up_tokens(update):
     """As many as each request's steps would have sampled, if all drafts were right."""
 

@@ -29,6 +29,11 @@ def print_report(results: dict[str, Any]) -> None:
         steps = row.get("steps", {})
         if missed := [f"{n} for {why}" for why, n in steps.items() if why != "graph"]:
             notes.append(f"{workload}: steps on vLLM's own path: {', '.join(missed)}.")
+    if servers.get(RUST_OVERLAY, {}).get("front_end") == "Python":
+        notes.append(
+            f"vLLM chose its Python front end for tuned and {RUST_OVERLAY} too. Their "
+            "logs say why."
+        )
     for workload, seconds in results.get("grammar_wait", {}).items():
         stock, overlay = (statistics.mean(seconds[key]) for key in ("stock", "overlay"))
         notes.append(
