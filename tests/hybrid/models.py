@@ -4,7 +4,7 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
-from tests.support.models import TEXT, make_tokenizer
+from tests.support.models import MODELS, TEXT, make_tokenizer
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
 _EMBEDDING_SCALE = 100
@@ -74,16 +74,7 @@ HYBRIDS = {
             chunk_size=16,
         )
     ),
-    "falcon-h1": lambda: hf.FalconH1ForCausalLM(
-        hf.FalconH1Config(
-            **TEXT,
-            mamba_d_ssm=64,
-            mamba_n_heads=2,
-            mamba_d_head=32,
-            mamba_d_state=16,
-            mamba_chunk_size=16,
-        )
-    ),
+    "falcon-h1": MODELS["mamba"],
     "olmo": lambda: hf.OlmoHybridForCausalLM(
         hf.OlmoHybridConfig(
             **_without("head_dim"),

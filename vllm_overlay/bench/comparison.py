@@ -22,7 +22,7 @@ from vllm_overlay.bench.logs import blaming
 from vllm_overlay.bench.measure import Meter
 from vllm_overlay.bench.offline import Offline, load
 from vllm_overlay.bench.report import RUST_OVERLAY
-from vllm_overlay.bench.server import Launcher, Server, Setup, has_rust_front_end
+from vllm_overlay.bench.server import Launcher, Server, Setup, find_rust_binary
 from vllm_overlay.bench.waiting import progress
 from vllm_overlay.bench.workloads import Workload
 from vllm_overlay.errors import OverlayError
@@ -67,7 +67,7 @@ def contenders(on_host: bool, max_rows: int = 256, rust: str = "auto") -> list[S
         "--compilation-config.max_prefill_cudagraph_capture_tokens=2048",
         f"{_DECODE_GRAPHS}={max_rows}",
     )
-    if _RUST in os.environ or not has_rust_front_end():
+    if _RUST in os.environ or not find_rust_binary():
         return [stock, tuned, overlay]
     return [
         stock,

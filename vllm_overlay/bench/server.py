@@ -29,11 +29,10 @@ _RUST_BINARY = "vllm-rs"
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def has_rust_front_end() -> bool:
+def find_rust_binary() -> Path | None:
     spec = importlib.util.find_spec("vllm")
-    return bool(
-        spec and spec.origin and Path(spec.origin).with_name(_RUST_BINARY).exists()
-    )
+    path = Path(spec.origin).with_name(_RUST_BINARY) if spec and spec.origin else None
+    return path if path and path.exists() else None
 
 
 def rust_front_ends(server: psutil.Process) -> list[psutil.Process]:
