@@ -120,3 +120,12 @@ def test_the_longest_start_of_a_tag_is_found():
         text, tag = ("".join(rng.choices("<ü>", k=rng.randrange(7))) for _ in "12")
         sizes = [size for size in range(len(tag)) if text.endswith(tag[:size])]
         assert partial_tag_overlap(text, tag) == max(sizes, default=0)
+
+
+def test_a_plain_burst_is_one_event_on_v1_responses(server):
+    server.restart("hermes")
+    server.script("0123456789" * 2, bursts=[4])
+    reply = server.post("/v1/responses", dict(model="model", input="hi", stream=True))
+    deltas = re.findall(r'"delta":\s*"(\d+)"', reply)
+    assert "".join(deltas) == "0123456789" * 2
+    assert deltas[-4:] == ["4567", "8901", "2345", "6789"]
