@@ -2,14 +2,21 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
+version=$(tr -d '[:space:]' <"$root/.python-version")
+is_that_version() { [[ $("$1" --version 2>/dev/null) == "Python $version."* ]]; }
+
 if [ ! -x "$venv/bin/uv" ]; then
-  python=${PYTHON:-python3}
-  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-    echo "vllm-overlay needs Python 3.11 or later. Name one in \$PYTHON." >&2
+  python=${PYTHON:-python$version}
+  if ! is_that_version "$python"; then
+    echo "vllm-overlay needs Python $version, the newest that vLLM is built for." \
+      "Put python$version on the PATH, or name it in \$PYTHON." >&2
     exit 2
   fi
   "$python" -m venv "$venv"
   "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
+elif ! is_that_version "$venv/bin/python"; then
+  echo "$venv does not have Python $version. Delete it, and run this again." >&2
+  exit 2
 fi
 
 if ! cmp -s "$root/pyproject.toml" "$venv/installed.toml"; then

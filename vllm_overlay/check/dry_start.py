@@ -7,7 +7,7 @@ asked what the server would ask it.
 import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from vllm import EngineArgs
@@ -31,8 +31,6 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_overlay.errors import OverlayError
-
-Answer = TypeVar("Answer")
 
 _LOAD_FORMAT = "overlay-meta"
 _NUM_BLOCKS = 2
@@ -77,7 +75,7 @@ def make_config(args: EngineArgs, usage: UsageContext) -> VllmConfig:
     return copy.deepcopy(args).create_engine_config(usage)  # It changes its arguments.
 
 
-def ask_dry_runner(
+def ask_dry_runner[Answer](
     args: EngineArgs, usage: UsageContext, ask: Callable[[GPUModelRunner], Answer]
 ) -> Answer:
     """It runs on one GPU, of which it takes a few buffers' worth."""

@@ -1,16 +1,13 @@
 """How the ranks tell each other what only one of them may have seen."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from vllm.distributed.parallel_state import get_tp_group
 
-Item = TypeVar("Item")
 
-
-def from_all_ranks(items: list[Item]) -> Sequence[Item]:
+def from_all_ranks[Item](items: list[Item]) -> Sequence[Item]:
     """Every rank must call this at the same point. It does not wait for the device."""
     group = get_tp_group()
     if group.world_size == 1:

@@ -3,7 +3,7 @@
 vLLM keeps these in `UvaBackedTensor`s, whose device view moves at every admission.
 """
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,10 +20,8 @@ from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
 # A request with more parks on these alone, and the scheduler finds the other stops.
 MAX_PARKING_IDS = 8
 
-Array = TypeVar("Array", np.ndarray, torch.Tensor)
 
-
-class Columns(NamedTuple, Generic[Array]):
+class Columns[Array: (np.ndarray, torch.Tensor)](NamedTuple):
     """Each is [max_num_reqs], by vLLM's request slot, unless it says otherwise."""
 
     parking_ids: Array  # [max_num_reqs, MAX_PARKING_IDS], padded with -1
