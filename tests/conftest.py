@@ -62,11 +62,11 @@ def stock(models):
 
 
 @pytest.fixture(scope="session")
-def unpatched(tmp_path_factory):
+def unpatched():
     """A folder in which Python imports vLLM as it ships."""
-    from tests.support.unpatched import save_unpatched
+    from vllm_overlay.bench.shipped import shipped_vllm
 
-    return save_unpatched(tmp_path_factory.mktemp("unpatched"))
+    return shipped_vllm()
 
 
 def pytest_addoption(parser):

@@ -1,8 +1,11 @@
 import contextlib
 import io
 import json
+import os
 import random
 import string
+import subprocess
+import sys
 from itertools import product
 
 import numpy as np
@@ -146,6 +149,15 @@ def test_tuned_stock_and_a_second_overlay_ask_for_rust(monkeypatch):
     assert asked() == python | {"tuned": "auto", "overlay-rust": "auto"}
     monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "0")
     assert asked() == python
+
+
+def test_stock_and_tuned_stock_are_vllm_as_it_ships():
+    command = [sys.executable, "-m", "vllm_overlay", "status", "--json"]
+    states = {}
+    for setup in contenders(on_host=False)[:3]:
+        done = subprocess.run(command, env=os.environ | setup.env, capture_output=True)
+        states[setup.name] = json.loads(done.stdout)["state"]
+    assert states == {"stock": "clean", "tuned": "clean", "overlay": "applied"}
 
 
 def test_each_image_request_has_an_image_of_its_own():

@@ -8,7 +8,6 @@ import contextlib
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import rich
@@ -16,7 +15,7 @@ from rich.progress import track
 from rich.table import Table
 
 from tests.patches.workloads import WORKLOADS
-from tests.support.unpatched import save_unpatched
+from vllm_overlay.bench.shipped import shipped_vllm
 
 ROOT = Path(__file__).parents[2]
 ENV = dict(
@@ -62,11 +61,7 @@ def main():
 
     columns = "stock", "patched", "in bursts", "to stock", "to patched"
     table = Table("workload", *columns, title="CPU microseconds a token")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        meter(save_unpatched(Path(folder))) as stock,
-        meter(ROOT) as patched,
-    ):
+    with meter(shipped_vllm()) as stock, meter(ROOT) as patched:
         for name in track(args.workloads, "Measuring", transient=True):
             runs = [  # They take turns, so that other load disturbs each alike.
                 (stock(name, 1), patched(name, 1), patched(name, args.burst))

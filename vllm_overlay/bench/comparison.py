@@ -23,6 +23,7 @@ from vllm_overlay.bench.measure import Meter
 from vllm_overlay.bench.offline import Offline, load
 from vllm_overlay.bench.report import RUST_OVERLAY
 from vllm_overlay.bench.server import Launcher, Server, Setup, find_rust_binary
+from vllm_overlay.bench.shipped import stock_environment
 from vllm_overlay.bench.waiting import progress
 from vllm_overlay.bench.workloads import Workload
 from vllm_overlay.errors import OverlayError
@@ -56,11 +57,11 @@ def contenders(on_host: bool, max_rows: int = 256, rust: str = "auto") -> list[S
         *[f"{_DECODE_GRAPHS}={max_rows}"] * on_host,
     ]
     env = {"VLLM_SERVER_DEV_MODE": "1"}
-    stock = Setup("stock", flags, env | {"VLLM_OVERLAY": "0"})
     overlay = Setup("overlay", flags, env | {"VLLM_OVERLAY": "strict"})
     if on_host:  # The stand-in counts are defined at four steps a turn.
         overlay.env["VLLM_OVERLAY_STEPS"] = str(read_settings().steps or 4)
-        return [stock, overlay]
+        return [Setup("stock", flags, env | {"VLLM_OVERLAY": "0"}), overlay]
+    stock = Setup("stock", flags, env | stock_environment())
     tuned = stock._replace(name="tuned").with_flags(
         "--async-scheduling-depth=4",
         "--compilation-config.cudagraph_mode=FULL",

@@ -14,6 +14,7 @@ from vllm_overlay.bench.deployments import DEPLOYMENTS
 from vllm_overlay.bench.flags import PROBE, SHARED_GPU
 from vllm_overlay.bench.logs import blaming
 from vllm_overlay.bench.server import Launcher, Server, Setup, wait_until_ready
+from vllm_overlay.bench.shipped import stock_environment
 from vllm_overlay.bench.waiting import Deadline
 from vllm_overlay.bench.workloads import Workload
 from vllm_overlay.errors import OverlayError
@@ -109,8 +110,10 @@ class PartRun:
             flags += ["--max-num-seqs=4", "--max-num-batched-tokens=256"]
             shared = SHARED_GPU
         # The overlay goes first, and so pays for whatever is still cold.
-        modes = {"overlay": "strict", "stock": "0"}
-        setups = [Setup(n, flags, {"VLLM_OVERLAY": mode}) for n, mode in modes.items()]
+        setups = [
+            Setup("overlay", flags, {"VLLM_OVERLAY": "strict"}),
+            Setup("stock", flags, stock_environment()),
+        ]
         # These fill the compile cache, whose key leaves out the size of the KV cache.
         cold = [
             setup._replace(name=f"cold-{setup.name}").with_flags(*shared)

@@ -53,6 +53,14 @@ def revert_series(target: Target, series: Series) -> int:
         return _move_to(target, bases, bases, record=None)
 
 
+def shipped_files(target: Target, series: Series) -> dict[str, bytes | None]:
+    """vLLM's own content of each patched file, even one that was edited since."""
+    record = read_record(target.root, target.version)
+    return {name: file.base for name, file in record.items()} or _read_bases(
+        target, series
+    )
+
+
 def _read_bases(target: Target, series: Series | None) -> dict[str, bytes | None]:
     """vLLM's own content of every file that is, or will be, patched."""
     status = read_status(target, series)
