@@ -1,5 +1,6 @@
 """Hybrids on their real kernels, most of which are not batch-invariant."""
 
+import importlib.util
 import random
 
 import pytest
@@ -27,6 +28,8 @@ def test_bursts_sample_what_transformers_scores_highest(hybrids, name, drafts):
     """Rows cross a boundary and park. Later ones resume from the states they left."""
     rng, options = random.Random(0), dict(max_num_batched_tokens=256, max_model_len=256)
     options["kv_cache_memory_bytes"] = 64 << 20
+    if not importlib.util.find_spec("flashinfer"):
+        options["gdn_prefill_backend"] = "triton"
     with hybrid_engine(hybrids, name, drafts, steps=4, **options) as engine:
         size = engine.call(_block_size)
         prompts = [random_prompt(rng, size + offset) for offset in range(-5, 3)]

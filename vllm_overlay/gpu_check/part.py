@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import shutil
 import time
 import traceback
@@ -54,6 +55,8 @@ class PartRun:
         shutil.rmtree(self._logs, ignore_errors=True)
         self._logs.mkdir(parents=True)
         model, flags = self._deployment.write(self._models, self._is_rehearsal)
+        if not importlib.util.find_spec("flashinfer"):  # vLLM assumes that it is there.
+            flags.append("--gdn-prefill-backend=triton")
         launcher = Launcher(model, self._logs, self._deadline)
         measure = self._time_start_up if self._part.times_start_up else self._compare
         name = "start-up" if self._part.times_start_up else "benchmark"
