@@ -14,9 +14,6 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 from vllm_overlay.worker.adapters.base import StateAdapter, StepInputs
 
-# These allocate by length alone.
-KV_MANAGERS = FullAttentionManager, SlidingWindowManager, DFlashSlidingWindowManager
-
 
 class DefaultState(StateAdapter):
     """Embeds tokens for a model that takes embeddings, and writes M-RoPE positions.
@@ -27,20 +24,32 @@ class DefaultState(StateAdapter):
     Nothing here outlives the step, so a parked row changes nothing.
     """
 
+    # These allocate by length alone.
+    _managers: tuple[type, ...] = (
+        FullAttentionManager,
+        SlidingWindowManager,
+        DFlashSlidingWindowManager,
+    )
+
     def __init__(self, runner: GPUModelRunner) -> None:
         super().__init__(runner)
         self._state = cast(DefaultModelState, runner.model_state)
 
     @classmethod
     def serves(cls, runner: GPUModelRunner) -> bool:
+        return cls._has_state(runner, DefaultModelState)
+
+    @staticmethod
+    def _has_state(runner: GPUModelRunner, kind: type[DefaultModelState]) -> bool:
+        """A realtime model takes media in every step."""
         state = runner.model_state
-        return type(state) is DefaultModelState and not (
+        return type(state) is kind and not (
             state.supports_mm_inputs and state.encoder_runner.is_realtime
         )
 
     def serves_kv_cache(self) -> bool:
         return not self.runner.cache_config.kv_sharing_fast_prefill and all(
-            group.manager_cls in KV_MANAGERS
+            group.manager_cls in self._managers
             for group in self.runner.kv_cache_config.kv_cache_groups
         )
 

@@ -7,7 +7,7 @@ from vllm.config.mamba import MambaBackendEnum
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_overlay.worker.adapters.default_state import KV_MANAGERS, DefaultState
+from vllm_overlay.worker.adapters.default_state import DefaultState
 from vllm_overlay.worker.adapters.recurrent_layers import RecurrentLayers, is_recurrent
 
 
@@ -17,18 +17,19 @@ class HybridState(DefaultState):
     vLLM's own update of the requests, in the sampling graph, skips such a row.
     """
 
+    _managers = (*DefaultState._managers, MambaManager)
+
     @classmethod
     def serves(cls, runner: GPUModelRunner) -> bool:
         if not runner.model_config.is_hybrid:
             return False
         from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
-        state, groups = runner.model_state, [*chain(*runner.attn_groups)]
+        groups = [*chain(*runner.attn_groups)]
         recurrent = [*filter(is_recurrent, groups)]
         drafters_groups = chain(*getattr(runner.speculator, "attn_groups", ()))
         return (
-            type(state) is MambaHybridModelState
-            and not (state.supports_mm_inputs and state.encoder_runner.is_realtime)
+            cls._has_state(runner, MambaHybridModelState)
             and len(recurrent) < len(groups)
             and all(map(RecurrentLayers.serves, recurrent))
             and not any(map(is_recurrent, drafters_groups))
@@ -36,14 +37,14 @@ class HybridState(DefaultState):
 
     def serves_kv_cache(self) -> bool:
         """The other ways to keep a state have kernels of their own."""
-        runner, cache = self.runner, self.runner.cache_config
+        runner = self.runner
         return (
-            not (cache.use_replayssm or cache.kv_sharing_fast_prefill)
+            super().serves_kv_cache()
+            and not runner.cache_config.use_replayssm
             and runner.vllm_config.mamba_config.backend == MambaBackendEnum.TRITON
             and all(
-                group.manager_cls in (*KV_MANAGERS, MambaManager)
                 # vLLM gives no block to a state that one step passes over.
-                and group.block_size >= runner.decode_query_len
+                group.block_size >= runner.decode_query_len
                 for group in runner.kv_cache_config.kv_cache_groups
             )
         )
