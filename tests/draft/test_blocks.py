@@ -104,6 +104,23 @@ def test_drafts_are_stocks_beside_arrivals_and_chunks(engines):
     assert run.counts["graph"] > 2 * run.counts["turns"]
 
 
+def _draft_in_chunks_of_five():
+    from vllm.v1.worker.gpu.spec_decode import speculator
+
+    speculator.MAX_GREEDY_DRAFT_LOGITS = 5  # This cuts through a request's block.
+
+
+@release
+def test_greedy_drafts_are_the_same_in_chunks(models):
+    jobs = [sampled(prompt(n), 12, seed=n) for n in (3, 9, 7)]
+    case, before = "sliding_greedy", _draft_in_chunks_of_five
+    with (
+        start(models, case, steps=STEPS, before=before) as overlay,
+        start(models, case, overlay="0", enforce_eager=True) as stock,
+    ):
+        assert check((overlay, stock), jobs).counts["graph"] > 0
+
+
 def test_a_stop_at_every_position(engines):
     assert check_stops(*engines, sampled(prompt(4), 9)).stock_reasons == set()
 

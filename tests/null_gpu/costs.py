@@ -12,6 +12,7 @@ import time
 from typing import NamedTuple
 
 from tests.null_gpu.build import CACHE, environment
+from vllm_overlay.bench.shipped import shipped_vllm
 
 # The model, the card, and its kind of drafter.
 DEPLOYMENTS = {
@@ -43,6 +44,8 @@ def measure(deployment, mode):
     env = os.environ | environment(card, values=False)
     env |= {"VLLM_OVERLAY": mode, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     env["VLLM_OVERLAY_STEPS"] = str(STEPS_A_TURN)
+    if mode == "0":
+        env["PYTHONPATH"] = f"{shipped_vllm()}{os.pathsep}{env['PYTHONPATH']}"
     code = f"from tests.null_gpu.costs import _start; _start({deployment!r})"
     result = subprocess.run(
         [sys.executable, "-c", code], env=env, capture_output=True, text=True

@@ -57,7 +57,10 @@ class MaskTable:
         new = functools.partial(torch.full, dtype=torch.int32, device=device)
         self._mask_ids = new(self._shape, _NO_MASK)
         num_words = triton.cdiv(config.model_config.get_vocab_size(), 32)
-        self._masks = new((self._mask_ids.numel() + _SPARE_MASKS, num_words), 0)
+        # No graph samples more rows than can decode together, with all their drafts.
+        max_tokens = config.scheduler_config.max_num_batched_tokens
+        num_masks = min(self._mask_ids.numel(), max_tokens) + _SPARE_MASKS
+        self._masks = new((num_masks, num_words), 0)
         self._known: dict[bytes, int] = {}  # digest -> index in `_masks`
         # A secret seed, so that no client can aim a grammar at another's digest.
         self._seed = secrets.randbits(64)
