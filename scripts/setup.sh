@@ -30,6 +30,8 @@ if ! cmp -s "$root/pyproject.toml" "$venv/installed.toml"; then
   cp "$root/pyproject.toml" "$venv/installed.toml"
 fi
 
+# Hugging Face's HTTP client crashes on a timeout of more than 24 days.
+if ((${HF_HUB_ETAG_TIMEOUT:-0} > 86400)); then export HF_HUB_ETAG_TIMEOUT=86400; fi
 unset PYTHONDONTWRITEBYTECODE # Without bytecode, each import of vLLM takes three times as long.
 export PATH=$venv/bin:$PATH
 vllm-overlay apply >&2

@@ -43,6 +43,7 @@ def engine():
     ended.wait()
     print(json.dumps([*found, front_ends.take_seconds()]))
 
+multiprocessing.set_start_method("fork")
 barrier, ended = multiprocessing.Barrier(3), multiprocessing.Event()
 titles = "VLLM::APIServer_0", "VLLM::EngineCore_DP1"
 siblings = [multiprocessing.Process(target=sibling, args=[t]) for t in titles]
