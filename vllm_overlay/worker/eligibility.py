@@ -11,9 +11,6 @@ from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
-from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import (
-    StandaloneARSpeculator,
-)
 
 from vllm_overlay.reasons import Reason, unmet
 from vllm_overlay.worker.adapters import find_adapters, reasons_against_adapters
@@ -22,7 +19,6 @@ from vllm_overlay.worker.graphs.forward import manager_of
 # The same methods name subclasses of these for some models.
 _SPECULATORS = (
     NgramGPUSpeculator,
-    StandaloneARSpeculator,
     EagleSpeculator,
     MTPSpeculator,
     DFlashSpeculator,
@@ -31,10 +27,20 @@ _SPECULATORS = (
 )
 
 
+def _can_capture(speculator: object) -> bool:
+    if speculator is None or type(speculator) in _SPECULATORS:
+        return True
+    # This loads vLLM's compiler passes, which a warm start otherwise goes without.
+    from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import (
+        StandaloneARSpeculator,
+    )
+
+    return type(speculator) is StandaloneARSpeculator
+
+
 def _reasons_against_graphs(runner: GPUModelRunner) -> list[Reason]:
-    speculator = runner.speculator
     return reasons_against_adapters(runner) + unmet(
-        speculation=speculator is None or type(speculator) in _SPECULATORS
+        speculation=_can_capture(runner.speculator)
     )
 
 
