@@ -107,16 +107,21 @@ def _decode(engine, decode_len, has_images):
     from tests.null_gpu.driver import counts
 
     rng, core = random.Random(0), engine.engine_core.engine_core
-    block_size = engine.vllm_config.cache_config.block_size
+    cache = engine.vllm_config.cache_config
+    # A small card has no room for them all. Each stays under five blocks.
+    block_size, num_requests = (
+        cache.block_size,
+        min(NUM_REQUESTS, cache.num_gpu_blocks // 5),
+    )
     params = SamplingParams(temperature=0, max_tokens=2000, ignore_eos=True)
-    for index in range(NUM_REQUESTS):  # Some reach the end of a block in each turn.
+    for index in range(num_requests):  # Some reach the end of a block in each turn.
         prompt = rng.choices(range(5000, 9000), k=16 + rng.randrange(block_size))
         prompt = image(index) if has_images else {"prompt_token_ids": prompt}
         engine.add_request(str(index), prompt, params)
 
     def run(num_steps):
         num_tokens = 0
-        while num_tokens < num_steps * NUM_REQUESTS * decode_len:
+        while num_tokens < num_steps * num_requests * decode_len:
             for each in engine.engine_core.get_output().outputs:
                 num_tokens += len(each.new_token_ids)
         return num_tokens
@@ -127,8 +132,8 @@ def _decode(engine, decode_len, has_images):
     launches, seconds = counts().launches, time.process_time()
     num_tokens = run(STEPS_MEASURED)
     launches, seconds = counts().launches - launches, time.process_time() - seconds
-    assert len(core.scheduler.running) == NUM_REQUESTS
-    return launches * NUM_REQUESTS * decode_len / num_tokens, 1e6 * seconds / num_tokens
+    assert len(core.scheduler.running) == num_requests
+    return launches * num_requests * decode_len / num_tokens, 1e6 * seconds / num_tokens
 
 
 if __name__ == "__main__":
