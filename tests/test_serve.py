@@ -16,7 +16,7 @@ from tests.support.engine import Job, count_samples
 from tests.support.grammars import SCHEMAS
 from tests.support.models import make_tokenizer
 from tests.support.recital import save_reciter
-from vllm_overlay.bench.server import serve
+from tests.support.serving import serve
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOUR_STEPS = {"VLLM_OVERLAY_STEPS": "4", "VLLM_MAX_NUM_BAD_WORDS": "6"}

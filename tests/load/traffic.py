@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.support.grammars import CONSTRAINTS
 from tests.support.mixes import random_mix, random_prompt
-from vllm_overlay.bench.server import serve
+from tests.support.serving import serve
 from vllm_overlay.verify.cases import Case
 from vllm_overlay.verify.traffic import read_counts, send
 

@@ -138,9 +138,9 @@ def _decode(engine, decode_len, has_images):
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or DEPLOYMENTS:
-        # The first of each fills the compile cache.
+        # The first of each fills the compile cache, which also costs it KV blocks.
         runs = [[measure(name, mode) for mode in ("0", "strict")] for _ in range(3)]
-        stock, overlay = (Cost(*map(min, *costs)) for costs in zip(*runs))
+        stock, overlay = (Cost(*map(min, *costs)) for costs in zip(*runs[1:]))
         print(f"{name}, on the null GPU")
         for field, ours, theirs in zip(Cost._fields, overlay, stock):
             print(f"  {field}: {ours:.5g} / {theirs:.5g} = {ours / theirs:.3f}")

@@ -10,7 +10,7 @@ from tests.null_gpu.build import environment
 from tests.support.drafters import write_eagle_head
 from tests.support.grammars import SCHEMAS
 from tests.support.models import make_tokenizer
-from vllm_overlay.bench.server import serve
+from tests.support.serving import serve
 from vllm_overlay.verify.traffic import read_counts
 
 FLAGS = [
