@@ -15,7 +15,7 @@ import psutil
 
 from vllm_overlay.bench.client import Sample
 from vllm_overlay.bench.logs import ServerError
-from vllm_overlay.bench.server import Launcher, Setup, stop
+from vllm_overlay.bench.server import Launcher, Setup, stop_with_children
 from vllm_overlay.bench.waiting import Deadline, progress
 from vllm_overlay.bench.workloads import Body
 
@@ -56,7 +56,7 @@ def load(launcher: Launcher, setup: Setup) -> Iterator[Offline]:
             offline.call(seconds, _start, flags + setup.flags, setup.env, log)
             yield offline
         finally:
-            stop(process)
+            stop_with_children(process)
 
 
 def _start(flags: list[str], env: Mapping[str, str], log: Path) -> None:

@@ -199,6 +199,12 @@ def has_ended(process: psutil.Process) -> bool:
         return True
 
 
+def stop_with_children(process: psutil.Process) -> None:
+    """For a process that does not pass the signal on to the engines that it started."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        stop(process, *process.children(recursive=True))
+
+
 def stop(*processes: psutil.Process) -> None:
     """Waits for their children too: the next server needs the workers' GPU memory."""
     family = []

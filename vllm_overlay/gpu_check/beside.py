@@ -10,7 +10,7 @@ import psutil
 
 from vllm_overlay.bench.flags import PROBE
 from vllm_overlay.bench.logs import excerpt, last_line
-from vllm_overlay.bench.server import has_ended, run_module, stop
+from vllm_overlay.bench.server import has_ended, run_module, stop_with_children
 from vllm_overlay.bench.waiting import Deadline, poll, progress
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.gpu_check.parts import Check
@@ -44,9 +44,7 @@ class Command(NamedTuple):
             raise OverlayError(f"{name} ended with exit code {status}.")
 
     def stop(self) -> None:
-        """Its servers would outlive it, so they are told too."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            stop(self.process, *self.process.children(recursive=True))
+        stop_with_children(self.process)
 
 
 @contextlib.contextmanager
