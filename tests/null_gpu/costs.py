@@ -12,7 +12,7 @@ import time
 from typing import NamedTuple
 
 from tests.null_gpu.build import CACHE, environment
-from vllm_overlay.bench.shipped import shipped_vllm
+from vllm_overlay.bench.shipped import stock_environment
 
 # The model, the card, and its kind of drafter.
 DEPLOYMENTS = {
@@ -45,7 +45,7 @@ def measure(deployment, mode):
     env |= {"VLLM_OVERLAY": mode, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     env["VLLM_OVERLAY_STEPS"] = str(STEPS_A_TURN)
     if mode == "0":
-        env["PYTHONPATH"] = f"{shipped_vllm()}{os.pathsep}{env['PYTHONPATH']}"
+        env |= stock_environment(env)
     code = f"from tests.null_gpu.costs import _start; _start({deployment!r})"
     result = subprocess.run(
         [sys.executable, "-c", code], env=env, capture_output=True, text=True

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 import platformdirs
@@ -36,6 +37,7 @@ def shipped_vllm() -> Path:
     return root
 
 
-def stock_environment() -> dict[str, str]:
-    paths = filter(None, [str(shipped_vllm()), os.environ.get("PYTHONPATH")])
+def stock_environment(base: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """What to add to `base`."""
+    paths = filter(None, [str(shipped_vllm()), base.get("PYTHONPATH")])
     return {"VLLM_OVERLAY": "0", "PYTHONPATH": os.pathsep.join(paths)}
