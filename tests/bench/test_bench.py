@@ -14,13 +14,15 @@ import xgrammar as xgr
 
 from tests.conftest import HAS_GPU
 from tests.support.rust import needs_rust
-from vllm_overlay.bench.comparison import contenders
+from vllm_overlay.bench.comparison import Comparison, contenders
 from vllm_overlay.bench.flags import with_dotted_compilation_config, without_secrets
 from vllm_overlay.bench.gpu_probe import covered_length
 from vllm_overlay.bench.offline import engine_args
 from vllm_overlay.bench.report import print_report
 from vllm_overlay.bench.schemas import read_schemas
-from vllm_overlay.bench.workloads import INTERFACES, Workload
+from vllm_overlay.bench.server import Launcher
+from vllm_overlay.bench.waiting import Deadline
+from vllm_overlay.bench.workloads import INTERFACES, Workload, parse_workloads
 from vllm_overlay.cli import main
 
 SMALL = [
@@ -158,6 +160,27 @@ def test_stock_and_tuned_stock_are_vllm_as_it_ships():
         done = subprocess.run(command, env=os.environ | setup.env, capture_output=True)
         states[setup.name] = json.loads(done.stdout)["state"]
     assert states == {"stock": "clean", "tuned": "clean", "overlay": "applied"}
+
+
+@pytest.mark.parametrize(
+    ("workloads", "method", "as_shipped"),
+    [
+        ("greedy:1,json:1", "synthetic", False),
+        ("greedy:1", "synthetic", True),
+        ("json:1", "standard", True),
+    ],
+)
+def test_stock_keeps_the_patches_for_synthetic_drafts_under_a_grammar(
+    monkeypatch, tmp_path, unpatched, workloads, method, as_shipped
+):
+    monkeypatch.setenv("VLLM_OVERLAY_DEVICE", "auto")
+    monkeypatch.setattr("vllm_overlay.bench.comparison.device_name", lambda: "a GPU")
+    flags = [f"--speculative-config.rejection_sample_method={method}"]
+    launcher = Launcher("model", tmp_path, Deadline())
+    comparison = Comparison(launcher, flags, parse_workloads(workloads), 1, print)
+    for setup in comparison.setups[:2]:
+        assert setup.env["VLLM_OVERLAY"] == "0"
+        assert (str(unpatched) in setup.env.get("PYTHONPATH", "")) == as_shipped
 
 
 def test_each_image_request_has_an_image_of_its_own():

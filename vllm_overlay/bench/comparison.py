@@ -48,7 +48,9 @@ class Scale(NamedTuple):
 FULL_SCALE = Scale()
 
 
-def contenders(on_host: bool, max_rows: int = 256, rust: str = "auto") -> list[Setup]:
+def contenders(
+    on_host: bool, max_rows: int = 256, rust: str = "auto", as_shipped: bool = True
+) -> list[Setup]:
     """`rust` is how tuned stock asks for the Rust front end: "auto", or "1"."""
     flags = [
         f"--max-num-seqs={max_rows}",
@@ -57,11 +59,12 @@ def contenders(on_host: bool, max_rows: int = 256, rust: str = "auto") -> list[S
         *[f"{_DECODE_GRAPHS}={max_rows}"] * on_host,
     ]
     env = {"VLLM_SERVER_DEV_MODE": "1"}
+    off = stock_environment() if as_shipped and not on_host else {"VLLM_OVERLAY": "0"}
+    stock = Setup("stock", flags, env | off)
     overlay = Setup("overlay", flags, env | {"VLLM_OVERLAY": "strict"})
     if on_host:  # The stand-in counts are defined at four steps a turn.
         overlay.env["VLLM_OVERLAY_STEPS"] = str(read_settings().steps or 4)
-        return [Setup("stock", flags, env | {"VLLM_OVERLAY": "0"}), overlay]
-    stock = Setup("stock", flags, env | stock_environment())
+        return [stock, overlay]
     tuned = stock._replace(name="tuned").with_flags(
         "--async-scheduling-depth=4",
         "--compilation-config.cudagraph_mode=FULL",
@@ -112,7 +115,11 @@ class Comparison:
         self._launcher, self._save, self._scale = launcher, save, scale
         self.workloads, self.repeats = workloads, repeats or (1 if self.on_host else 3)
         max_rows = max(scale.min_rows, *(workload.num_rows for workload in workloads))
-        setups = contenders(self.on_host, max_rows, rust)
+        # Without the patches, synthetic acceptance takes drafts that a grammar forbids.
+        needs_patches = any(workload.has_grammar for workload in workloads) and any(
+            "synthetic" in flag for flag in flags
+        )
+        setups = contenders(self.on_host, max_rows, rust, as_shipped=not needs_patches)
         self.setups = [setup.with_flags(*flags) for setup in setups]
         self.results = new_results(launcher.model, flags)
 
