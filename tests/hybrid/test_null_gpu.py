@@ -23,18 +23,10 @@ def skip_flashinfers_prompt_kernels():
     gdn_prefill.chunk_gated_delta_rule = skip
 
 
-def skip_tritons_warm_up():
-    """It sizes a tensor by lengths from the device, which are garbage here."""
-    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
-
-    layer = qwen_gdn_linear_attn.QwenGatedDeltaNetAttention
-    layer._warmup_prefill_kernels = lambda *_, **__: None
-
-
 def on_h100(hybrids, name, drafts=None, **options):
     options |= dict(env=environment("h100"), is_spawned=True, steps=STEPS)
     options |= dict(max_num_seqs=4, max_num_batched_tokens=128, max_logprobs=1)
-    options.setdefault("before", skip_flashinfers_prompt_kernels)
+    options["before"] = skip_flashinfers_prompt_kernels
     return hybrid_engine(hybrids, name, drafts, **options)
 
 
@@ -91,8 +83,7 @@ def test_qwen3_5_bursts_with_stocks_tokens(hybrids, drafts):
 @pytest.mark.extended
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "nemotron-h", "falcon-h1", "lfm2"])
 def test_the_other_families_capture_and_burst(hybrids, name):
-    options = dict(moe_backend="triton", before=skip_tritons_warm_up)
-    with on_h100(hybrids, name, **options) as engine:
+    with on_h100(hybrids, name, moe_backend="triton") as engine:
         run = engine.run([greedy([7, 8, 9] * 20, 12), greedy([9], 3, arrives=1)])
     assert run.counts["graph"] > 2 * run.counts["turns"]
     assert run.stock_reasons == {"no_ragged_graphs"}

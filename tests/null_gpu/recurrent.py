@@ -71,5 +71,13 @@ def _run_layer(_, layer, *args, **kwargs):
 
 
 def install():
+    warm_up = QwenGatedDeltaNetAttention._warmup_prefill_kernels
+
+    def warm_up_unless_triton(layer, *args, **kwargs):
+        """Triton's sizes a tensor by lengths from the device, garbage here."""
+        if layer.gdn_prefill_backend != "triton":
+            warm_up(layer, *args, **kwargs)
+
+    QwenGatedDeltaNetAttention._warmup_prefill_kernels = warm_up_unless_triton
     for name in "_forward_core", "_forward_core_decode_spec_fused_norm":
         after(QwenGatedDeltaNetAttention, name)(_run_layer)
