@@ -85,6 +85,8 @@ def test_the_real_kernels_sample_what_stock_scores_highest(
     """Batch invariance would turn most of these kernels off, or their schedules."""
     if not _has_capability(*majors):
         pytest.skip(f"this GPU has no {backend}")
+    if "FLASHINFER" in backend:
+        pytest.importorskip("flashinfer")
     folder = models(name) if name == "dense" else saved(name, tmp_path_factory)
     options = dict(
         env={"VLLM_BATCH_INVARIANT": "0"},
